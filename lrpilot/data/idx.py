@@ -2,10 +2,31 @@
 
 import math
 import struct
+from dataclasses import dataclass
 
 import numpy as np
 
+from lrpilot.data.parts import Corpus, Part
 from lrpilot.errors import UserError
+
+FASHION_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
+
+# The two data sets use the same file names. Their first training labels tell them apart.
+_FIRST_LABELS = {
+    (5, 0, 4, 1, 9, 2, 1, 3): "mnist",
+    (9, 0, 0, 3, 0, 2, 7, 2): "fashion-mnist",
+}
 
 
 def parse_idx(data: bytes, name: str, dimensions: int) -> np.ndarray:
@@ -21,3 +42,33 @@ def parse_idx(data: bytes, name: str, dimensions: int) -> np.ndarray:
             f"{len(data) - start:,} bytes follow. Fetch it again."
         )
     return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
+
+
+@dataclass(frozen=True)
+class IdxEdition:
+    dataset: str
+    classes: tuple[str, ...]
+    files: tuple[str, ...] = (
+        "train-images-idx3-ubyte",
+        "train-labels-idx1-ubyte",
+        "t10k-images-idx3-ubyte",
+        "t10k-labels-idx1-ubyte",
+    )
+
+    def decode(self, contents: dict[str, bytes]) -> Corpus:
+        parts = {}
+        for part, (images, labels) in [("train", self.files[:2]), ("test", self.files[2:])]:
+            x, y = parse_idx(contents[images], images, 3), parse_idx(contents[labels], labels, 1)
+            if x.shape != (len(y), 28, 28) or y.max() >= len(self.classes):
+                raise UserError(
+                    f"{images} has the shape {x.shape}, and {labels} has {len(y):,} labels up to "
+                    f"{y.max()}. Each 28x28 image needs one label from 0 to 9. Fetch them again."
+                )
+            parts[part] = Part(x[:, None], y)
+        actual = _FIRST_LABELS.get(tuple(parts["train"].y[:8].tolist()), self.dataset)
+        if actual != self.dataset:
+            raise UserError(
+                f"the files that were found are those of '{actual}'. Ask for that data set, or "
+                f"move them into a folder named {actual}."
+            )
+        return Corpus(parts, self.classes)

@@ -1,17 +1,24 @@
 """From a data set's name or path to its splits."""
 
+import difflib
 import os
 from pathlib import Path
 
 import numpy as np
 
-from lrpilot.data import mini
-from lrpilot.data.cache import Arrays, cached
+from lrpilot.data import mini, named
+from lrpilot.data.archives import ARCHIVE_SUFFIXES
+from lrpilot.data.cache import Arrays, cached, stamp_of
+from lrpilot.data.npz import read_npz
 from lrpilot.data.parts import Part, Source, Splits
 from lrpilot.data.splitting import moments, shuffle, split
+from lrpilot.data.table import read_table
+from lrpilot.data.tree import tree_source
 from lrpilot.errors import UserError
 
-NAMED_DATASETS: tuple[str, ...] = ("fashion-mini",)
+NAMED_DATASETS: tuple[str, ...] = ("fashion-mini", *named.CATALOGUE)
+_READERS = {".npz": read_npz, ".csv": read_table, ".tsv": read_table}
+_KINDS = "a folder of images with one sub-folder a class, an .npz or a .csv"
 
 
 def load_splits(
@@ -61,7 +68,27 @@ def load_splits(
 def _find(dataset: str, data_dir: Path, download: bool) -> Source:
     if dataset == "fashion-mini":
         return mini.source()
-    raise UserError(f"choose one of {', '.join(NAMED_DATASETS)}.")
+    if dataset in named.CATALOGUE:
+        return named.source(dataset, data_dir, download)
+
+    path = Path(dataset).expanduser().resolve()
+    if not dataset or not path.exists():
+        close = difflib.get_close_matches(dataset.lower(), NAMED_DATASETS, n=1)
+        raise UserError(
+            f"there is no such name, and no such file or folder in {path.parent}. "
+            + (f"Did you mean '{close[0]}'? " if close else "")
+            + f"Give one of {', '.join(NAMED_DATASETS)}, or the path of {_KINDS}."
+        )
+    if path.is_dir():
+        return tree_source(path)
+    if read := _READERS.get(Path(dataset).suffix.lower()):  # a link's target may have no suffix
+        return Source(str(path), stamp_of([path]), lambda: read(path))
+    if dataset.lower().endswith((*ARCHIVE_SUFFIXES, ".gz")):
+        raise UserError(
+            "unpack this archive and give the path of its content. For a named data set, give "
+            "the name, and the archive's folder as --data-dir."
+        )
+    raise UserError(f"this kind of file cannot be read. Save the data as {_KINDS}.")
 
 
 def _decode(source: Source) -> Arrays:

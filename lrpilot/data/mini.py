@@ -7,21 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from lrpilot.data.cache import stamp_of
+from lrpilot.data.idx import FASHION_CLASSES
 from lrpilot.data.parts import Corpus, Part, Source
 
 PATH = Path(__file__).with_name("fashion_mini") / "fashion-mini.npz.xz"
-FASHION_CLASSES = (
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
-)
 
 
 def source() -> Source:
