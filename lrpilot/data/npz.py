@@ -91,7 +91,10 @@ def _read_array(archive: zipfile.ZipFile, key: str) -> np.ndarray:
             if dtype.hasobject:
                 return as_array(load_plain(file.read(), f"'{key}'"), f"'{key}'")
             file.seek(0)
-            return np.lib.format.read_array(file, allow_pickle=False)
+            array = np.lib.format.read_array(file, allow_pickle=False)
+            if file.read(1):  # zipfile checks a member's sum only on reaching its end
+                raise ValueError("it is longer than its header says")
+            return array
         except UserError:
             raise
         except (ValueError, SyntaxError, TokenError) as error:

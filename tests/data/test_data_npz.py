@@ -137,6 +137,14 @@ def test_a_huge_array_is_refused_from_its_header(tmp_path):
         read_npz(tmp_path / "d.npz")
 
 
+def test_a_damaged_shape_in_a_large_array_is_refused(tmp_path):
+    path = tmp_path / "d.npz"
+    np.savez(path, x=np.ones((12, 900)), y=Y)
+    path.write_bytes(path.read_bytes().replace(b"(12, 900)", b"(12, 100)"))
+    with pytest.raises(UserError, match="'x' is damaged"):
+        read_npz(path)
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_random_damage_is_refused_or_harmless(tmp_path, save):
     path, rng = tmp_path / "d.npz", np.random.default_rng(0)
