@@ -89,7 +89,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--num-envs", type=int, default=8)
     parser.add_argument("--width", type=int, default=1024, help="of the three hidden layers")
-    parser.add_argument("--steps", type=int, default=200, help=f"in each of {ROUNDS} timed rounds")
+    parser.add_argument("--steps", type=int, default=100, help=f"in each of {ROUNDS} timed rounds")
     parser.add_argument("--device", default="cpu", help="cpu, or cuda on an otherwise idle GPU")
     args = parser.parse_args(argv)
 

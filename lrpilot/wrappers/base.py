@@ -15,6 +15,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from lrpilot.errors import UserError
+from lrpilot.wrappers.nested import to_numpy
 
 Reset = tuple[Any, dict[str, Any]]
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
@@ -96,7 +97,7 @@ def autoreset_mode(env: gym.Env | VectorEnv) -> AutoresetMode:
 
 def reset_mask(options: dict[str, Any] | None, size: int) -> np.ndarray:
     """The sub-environments that a reset touches. Ask first: Gymnasium pops the option."""
-    mask = np.array((options or {}).get("reset_mask", np.ones(size)), dtype=bool)
+    mask = np.array(to_numpy((options or {}).get("reset_mask", np.ones(size))), dtype=bool)
     if mask.shape != (size,):
         raise UserError(f"reset_mask must have shape ({size},), not {mask.shape}")
     return mask
@@ -104,7 +105,7 @@ def reset_mask(options: dict[str, Any] | None, size: int) -> np.ndarray:
 
 def ended(terminated: Any, truncated: Any) -> np.ndarray:
     """[N] flags, with N = 1 for a single environment."""
-    return np.atleast_1d(np.logical_or(terminated, truncated))
+    return np.atleast_1d(np.logical_or(to_numpy(terminated), to_numpy(truncated)))
 
 
 def positive(name: str, value: Any) -> int:

@@ -1,17 +1,18 @@
 """Rewards from one network, called once for all sub-environments."""
 
+import copy
+import functools
 import itertools
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import nn
 
 from lrpilot.errors import UserError
 from lrpilot.wrappers.base import Reset, Step, autoreset_mode, ended, reset_mask
-from lrpilot.wrappers.nested import map_leaves
+from lrpilot.wrappers.nested import in_kind, map_leaves
 
 
 class BatchedReward(VectorWrapper):
@@ -40,20 +41,20 @@ class BatchedReward(VectorWrapper):
         self.when = when
         self.with_actions = with_actions
         self._autoreset = autoreset_mode(env)
-        self._resetting = np.zeros(self.num_envs, dtype=bool)
+        self._over = np.zeros(self.num_envs, dtype=bool)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Reset:
         mask = reset_mask(options, self.num_envs)
         result = self.env.reset(seed=seed, options=options)
-        self._resetting[mask] = False
+        self._over[mask] = False
         return result
 
     def step(self, actions: Any) -> Step:
         observations, own_rewards, terminated, truncated, info = self.env.step(actions)
         done = ended(terminated, truncated)
-        # A step that only resets a sub-environment is no transition, and earns nothing.
-        scored = done if self.when == "episode" else ~self._resetting
-        self._resetting = done & (self._autoreset is AutoresetMode.NEXT_STEP)
+        # Where the episode was already over, this step only reset it or repeated its end.
+        scored = ~self._over & (done | (self.when == "step"))
+        self._over = done & (self._autoreset is not AutoresetMode.SAME_STEP)
 
         rewards = np.zeros(self.num_envs)
         if scored.any():
@@ -62,19 +63,16 @@ class BatchedReward(VectorWrapper):
                 inputs.append(actions)
             rewards[scored] = self._score(tuple(inputs), scored)
         info = {**info, "env_reward": own_rewards, "_env_reward": np.ones_like(done)}
-        return observations, rewards, terminated, truncated, info
+        return observations, in_kind(rewards, own_rewards), terminated, truncated, info
 
     def _reached(self, observations: Any, done: np.ndarray, info: dict[str, Any]) -> Any:
         """The batch, with the last observation of an episode in place of the next one's first."""
         if self._autoreset is not AutoresetMode.SAME_STEP or not done.any():
             return observations
-        rows = [
-            info["final_obs"][i] if done[i] else row
-            for i, row in enumerate(iterate(self.observation_space, observations))
-        ]
-        space = self.single_observation_space
-        batch: Any = create_empty_array(space, self.num_envs)
-        return concatenate(space, rows, batch)
+        reached = copy.deepcopy(observations)
+        for i in np.flatnonzero(done).tolist():
+            map_leaves(functools.partial(_set_row, i), reached, info["final_obs"][i])
+        return reached
 
     @torch.no_grad()
     def _score(self, inputs: tuple[Any, ...], rows: np.ndarray) -> np.ndarray:
@@ -83,7 +81,8 @@ class BatchedReward(VectorWrapper):
         like = next((tensor for tensor in state if tensor.is_floating_point()), torch.empty(0))
 
         def to_tensor(batch: Any) -> torch.Tensor:
-            tensor = torch.from_numpy(np.asarray(batch)[rows])
+            tensor = batch if torch.is_tensor(batch) else torch.from_numpy(np.array(batch))
+            tensor = tensor[torch.from_numpy(rows)]
             return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
 
         # In training mode, batch normalisation would make each reward depend on the others.
@@ -102,3 +101,7 @@ class BatchedReward(VectorWrapper):
                 f"not {list(rewards.shape)}"
             )
         return rewards.reshape(n).cpu().double().numpy()
+
+
+def _set_row(index: int, batch: Any, row: Any) -> None:
+    batch[index] = in_kind(row, batch)

@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lrpilot.errors import UserError
 from lrpilot.wrappers.base import AnyWrapper, Reset, Step, ended, reset_mask
-from lrpilot.wrappers.nested import map_leaves
+from lrpilot.wrappers.nested import in_kind, map_leaves
 
 if TYPE_CHECKING:
     _Base = Any
@@ -53,7 +52,10 @@ class _Iteration(_Base):
         self._require_usable()
         if self._stale is None or self._stale.any():
             raise ResetNeeded("send() has no observation to answer: take the next one first")
-        return self.step(map_leaves(_to_numpy, actions))[1]
+        return self.step(map_leaves(self._for_env, actions))[1]
+
+    def _for_env(self, action: Any) -> Any:
+        return in_kind(action, self.observation)
 
     def __iter__(self) -> Iterator[Any]:
         self._require_usable()
@@ -89,8 +91,3 @@ class EnvDataset(AnyWrapper):
 
     def __init__(self, env: gym.Env | VectorEnv) -> None:
         super().__init__(env)
-
-
-def _to_numpy(action: Any) -> Any:
-    # [()] turns a 0-d array into a scalar, which tabular environments use as a key.
-    return action.numpy(force=True)[()] if isinstance(action, torch.Tensor) else action

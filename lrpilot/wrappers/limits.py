@@ -43,7 +43,7 @@ class EpisodeLimit(_Limit):
     def __init__(self, env: gym.Env | VectorEnv, max_episodes: int) -> None:
         super().__init__(env, "max_episodes", max_episodes)
         self._under_way = np.zeros(self._size, dtype=bool)
-        self._resetting = np.zeros(self._size, dtype=bool)
+        self._over = np.zeros(self._size, dtype=bool)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Reset:
         self._require_open()
@@ -57,7 +57,7 @@ class EpisodeLimit(_Limit):
                 stacklevel=2,
             )
         result = self.env.reset(seed=seed, options=options)
-        self._under_way[mask] = self._resetting[mask] = False
+        self._under_way[mask] = self._over[mask] = False
         self._spend(abandoned)
         return result
 
@@ -65,9 +65,11 @@ class EpisodeLimit(_Limit):
         self._require_open()
         result = self.env.step(action)
         done = ended(result[2], result[3])
-        self._under_way = ~done & ~self._resetting
-        self._resetting = done & (self._autoreset is AutoresetMode.NEXT_STEP)
-        self._spend(int(done.sum()))
+        # Where the episode was already over, this step only reset it or repeated its end.
+        played = ~self._over
+        self._under_way = played & ~done
+        self._over = done & (self._autoreset is not AutoresetMode.SAME_STEP)
+        self._spend(int(np.count_nonzero(played & done)))
         return result
 
 

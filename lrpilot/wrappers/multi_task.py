@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from lrpilot.errors import UserError
 from lrpilot.wrappers.base import AnyWrapper, Reset, Step, ended, positive, reset_mask
+from lrpilot.wrappers.nested import in_kind
 from lrpilot.wrappers.task_setters import Task, task_setter
 
 
@@ -149,7 +150,9 @@ class MultiTaskEnvironment(AnyWrapper):
             self._set_upcoming(mask)
 
     def _label(self, observation: Any, task_id: Any) -> Any:
-        return {"x": observation, "task_labels": task_id} if self.add_task_id else observation
+        if not self.add_task_id:
+            return observation
+        return {"x": observation, "task_labels": in_kind(task_id, observation)}
 
     def _label_final(self, info: dict[str, Any], done: np.ndarray) -> dict[str, Any]:
         final = np.full(self._size, None, dtype=object)

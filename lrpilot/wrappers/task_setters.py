@@ -26,6 +26,10 @@ class SetTaskCalls:
             )
         self.env: Any = env.unwrapped if isinstance(env, VectorEnv) else env
         self.tasks = tasks
+        # A bad task fails now, and not when its turn comes.
+        size = env.num_envs if isinstance(env, VectorEnv) else 1
+        for task_id in reversed(range(len(tasks))):
+            self.apply(np.full(size, task_id), changed=np.arange(size) == 0)
 
     def apply(self, task_ids: np.ndarray, changed: np.ndarray) -> None:
         env = self.env

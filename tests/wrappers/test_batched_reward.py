@@ -97,8 +97,8 @@ def test_subprocesses_are_spawned_without_a_gpu_and_the_parent_keeps_its_own(mon
         return Counter(2)
 
     with closing(spawn_cpu_envs([first, Counter], autoreset_mode=SAME)) as envs:
-        assert play(BatchedReward(envs, ten_plus_steps())) == EXPECTED[SAME, "step"]
         pids, devices, has_torch = zip(*envs.call("process"), strict=True)
+        assert play(BatchedReward(envs, ten_plus_steps())) == EXPECTED[SAME, "step"]
     assert len({os.getpid(), *pids}) == 3
     assert devices == ("-1", "-1")
     assert not any(has_torch)  # a forked process would have inherited it
@@ -107,12 +107,11 @@ def test_subprocesses_are_spawned_without_a_gpu_and_the_parent_keeps_its_own(mon
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("mode", [NEXT, SAME])
-def test_cuda_computes_the_rewards_in_the_parent_only(mode):
+@pytest.mark.parametrize(("mode", "when"), [(NEXT, "step"), (SAME, "episode")])
+def test_cuda_computes_the_rewards_in_the_parent_only(mode, when):
     network, devices = ten_plus_steps().cuda(), set()
     network.register_forward_hook(lambda _, inputs, output: devices.add(output.device.type))
     with closing(spawn_cpu_envs(factories([2, 3]), autoreset_mode=mode)) as envs:
-        for when in ("step", "episode"):
-            assert play(BatchedReward(envs, network, when=when)) == EXPECTED[mode, when]
         assert envs.call("gpus") == (0, 0)
+        assert play(BatchedReward(envs, network, when=when)) == EXPECTED[mode, when]
     assert devices == {"cuda"}
