@@ -1,0 +1,155 @@
+"""A Conv2d for one small input size, run as matrix products over the taps that touch data."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lrpilot.fast.plans import Axis, plan_axis
+
+
+def axes_of(conv: nn.Conv2d, size: tuple[int, int]) -> tuple[Axis, Axis]:
+    rows, columns = (
+        Axis(size[i], conv.kernel_size[i], conv.stride[i], int(conv.padding[i]), conv.dilation[i])
+        for i in range(2)
+    )
+    return rows, columns
+
+
+class _WithZeroGradient(torch.autograd.Function):
+    """Passes `live` through and gives `dead` the zero gradient that it has in a stock layer."""
+
+    @staticmethod
+    def forward(ctx: Any, live: Tensor, dead: Tensor) -> Tensor:
+        ctx.dead_shape = dead.shape
+        return live.view_as(live)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return grad, grad.new_zeros(ctx.dead_shape)
+
+
+class SmallMapConv(nn.Module):
+    """Stands in for a Conv2d, and has the same `state_dict`.
+
+    The kernel is held as `live` and `dead` taps, each [taps, in, out]. Dead taps only ever meet
+    padding. With `weight_decay` they get a zero gradient, so that any optimizer decays them as it
+    would in the stock layer; without, they get none and the optimizer skips them.
+    """
+
+    def __init__(self, conv: nn.Conv2d, size: tuple[int, int], weight_decay: bool) -> None:
+        super().__init__()
+        self.size, self.weight_decay, self.shape = size, weight_decay, conv.weight.shape
+        self.geometry: tuple[Any, ...] = (conv.stride, conv.padding, conv.dilation)
+        rows, columns = axes_of(conv, size)
+        self.output_size = (rows.outputs, columns.outputs)
+        self.live_taps = [i * columns.kernel + j for i in rows.taps for j in columns.taps]
+        self.dead_taps = sorted(set(range(rows.kernel * columns.kernel)) - set(self.live_taps))
+        self.slots = np.argsort(self.live_taps + self.dead_taps).tolist()  # tap -> stored position
+
+        live, dead = self._split(conv.weight.detach())
+        self.live = nn.Parameter(live, conv.weight.requires_grad)
+        self.dead = nn.Parameter(dead, conv.weight.requires_grad) if self.dead_taps else None
+        self.bias = conv.bias
+        self.train(conv.training)
+
+        self.dense = rows.dense and columns.dense
+        self.constants = self._sources(rows, columns) if self.dense else self._plan(rows, columns)
+        self._placed: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+
+    def _sources(self, rows: Axis, columns: Axis) -> list[np.ndarray]:
+        """The input position under each live tap of each output. Empty if that is all, in order."""
+        down, across = (
+            np.array([source for _, _, source in axis.pairs]).reshape(axis.outputs, -1)
+            for axis in (rows, columns)
+        )
+        sources = (down[:, None, :, None] * columns.size + across[None, :, None, :]).ravel()
+        return [] if np.array_equal(sources, np.arange(rows.size * columns.size)) else [sources]
+
+    def _plan(self, rows: Axis, columns: Axis) -> list[np.ndarray]:
+        down, across = plan_axis(rows), plan_axis(columns)
+        if down is None or across is None:
+            raise ValueError(f"no plan for a {self.size} input; use accelerate() to pick layers")
+        self.tiling = (len(down.spread), len(across.spread), len(down.collect), len(across.collect))
+        spread = np.vstack([np.kron(a, b) for a in down.spread for b in across.spread])
+        return [spread, np.kron(down.mix, across.mix), np.kron(down.collect, across.collect)]
+
+    def _split(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        taps = weight.flatten(2).permute(2, 1, 0)
+        return taps[self.live_taps].contiguous(), taps[self.dead_taps].contiguous()
+
+    @property
+    def weight(self) -> Tensor:
+        """A differentiable copy of the kernel in the stock layout."""
+        taps = self.live if self.dead is None else torch.cat([self.live, self.dead])
+        return taps[self.slots].permute(2, 1, 0).reshape(self.shape)
+
+    def locate(self, index: Tensor) -> Tensor:
+        """Map flat positions in the stock kernel to flat positions in `live`; -1 where dead."""
+        out, into, row, column = torch.unravel_index(index, self.shape)
+        slot = torch.tensor(self.slots)[row * self.shape[3] + column]
+        position = (slot * self.shape[1] + into) * self.shape[0] + out
+        return torch.where(slot < len(self.live_taps), position, -1)
+
+    def _constants_for(self, x: Tensor) -> list[Tensor]:
+        # Not buffers: those would stay rounded to float32 after `.double()`.
+        key = (x.device, x.dtype)
+        if key not in self._placed:
+            with torch.inference_mode(False):
+                dtype = torch.long if self.dense else x.dtype
+                self._placed[key] = [torch.tensor(c).to(x.device, dtype) for c in self.constants]
+        return self._placed[key]
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A plan subtracts products from each other, which half precision cannot afford.
+        coarse = x.element_size() < 4 or torch.is_autocast_enabled(x.device.type)
+        if x.shape[2:] != self.size or not len(x) or (coarse and not self.dense):
+            return F.conv2d(x, self.weight, self.bias, *self.geometry)
+        live: Tensor = self.live
+        if self.weight_decay and self.dead is not None:
+            live = _WithZeroGradient.apply(live, self.dead)
+        pixels = x.permute(0, 2, 3, 1).flatten(
+            1, 2
+        )  # [batch, positions, in]; free if channels-last
+        y = self._one_product(pixels, live) if self.dense else self._planned(pixels, live)
+        if self.bias is not None:
+            y = y + self.bias.to(y.dtype)
+        return y.permute(0, 3, 1, 2)
+
+    def _one_product(self, pixels: Tensor, live: Tensor) -> Tensor:
+        for sources in self._constants_for(pixels):
+            pixels = pixels.index_select(1, sources)
+        kernel = live.flatten(0, 1)
+        return (pixels.reshape(-1, len(kernel)) @ kernel).view(len(pixels), *self.output_size, -1)
+
+    def _planned(self, pixels: Tensor, live: Tensor) -> Tensor:
+        spread, mix, collect = self._constants_for(pixels)
+        batch, (out, into) = len(pixels), self.shape[:2]
+        inputs = torch.bmm(spread.expand(batch, -1, -1), pixels).view(-1, len(mix), into)
+        kernels = (mix @ live.flatten(1)).view(-1, into, out)
+        products = torch.bmm(inputs.transpose(0, 1), kernels)  # [products, batch * tiles, out]
+        tiles = torch.bmm(collect.expand(len(inputs), -1, -1), products.transpose(0, 1))
+        down, across, height, width = self.tiling
+        y = tiles.view(batch, down, across, height, width, out).transpose(2, 3)
+        y = y.reshape(batch, down * height, across * width, out)
+        if y.shape[1:3] != self.output_size:
+            y = y[:, : self.output_size[0], : self.output_size[1]].contiguous()
+        return y
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self.weight.detach().contiguous()
+        if self.bias is not None:
+            destination[prefix + "bias"] = self.bias if keep_vars else self.bias.detach()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        weight = state_dict.get(prefix + "weight")
+        if weight is not None and weight.shape == self.shape:
+            state_dict[prefix + "live"], dead = self._split(state_dict.pop(prefix + "weight"))
+            if self.dead is not None:
+                state_dict[prefix + "dead"] = dead
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        return f"weight={tuple(self.shape)}, input={self.size}, live_taps={len(self.live_taps)}"
