@@ -1,0 +1,1 @@
+"""What the environments and the scheduler share: the features, the action rules and the actor."""

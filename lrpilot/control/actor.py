@@ -1,0 +1,141 @@
+"""The controller's policy: all that a trained controller needs in order to act."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lrpilot.control.stats import RunningStats
+
+# The smallest Gaussian whose entropy is not negative, and a margin for float32.
+MIN_STD = 1.001 / math.sqrt(2 * math.pi * math.e)
+_CLIP = 6.0
+
+State = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    """Rebuilds an actor. `low` and `high` are None for discrete actions."""
+
+    model: str
+    observations: int
+    actions: int
+    hidden_size: int
+    low: list[float] | None = None
+    high: list[float] | None = None
+
+
+def _linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp_encoder(inputs: int, width: int) -> nn.Sequential:
+    return nn.Sequential(_linear(inputs, width), nn.Tanh(), _linear(width, width), nn.Tanh())
+
+
+def conv_encoder(inputs: int, width: int) -> nn.Sequential:
+    """Convolutions along the observation vector."""
+    return nn.Sequential(
+        nn.Unflatten(1, (1, inputs)),
+        nn.Conv1d(1, 16, 3, padding=1),
+        nn.LeakyReLU(0.1),
+        nn.Conv1d(16, 16, 3, padding=1),
+        nn.LeakyReLU(0.1),
+        nn.Flatten(),
+        _linear(16 * inputs, width),
+        nn.Tanh(),
+    )
+
+
+class Actor(nn.Module):
+    """Normalised observation -> encoder -> LSTM -> logits, or the mean of a Gaussian."""
+
+    def __init__(self, spec: ActorSpec, writers: int = 1) -> None:
+        super().__init__()
+        self.spec, self.discrete, width = spec, spec.low is None, spec.hidden_size
+        self.normaliser = RunningStats(spec.observations, writers)
+        self.encoder = {"MLP": mlp_encoder, "CONV": conv_encoder}[spec.model](
+            spec.observations, width
+        )
+        self.lstm = nn.LSTMCell(width, width)
+        # The head also sees the encoding, so that a reflex need not be learned through the gates.
+        self.head = _linear(2 * width, spec.actions, gain=0.01)
+        if not self.discrete:
+            self.noise = nn.Parameter(torch.full((spec.actions,), -1.0))
+            low, high = np.array(spec.low), np.array(spec.high)
+            self._bounds, self._bounded = (low, high), np.isfinite(low) & np.isfinite(high)
+            low, high = np.where(self._bounded, low, -1), np.where(self._bounded, high, 1)
+            self._middle, self._reach = (high + low) / 2, (high - low) / 2
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take up the normaliser's current statistics."""
+        self._mean, self._std = self.normaliser.moments()
+
+    def normalise(self, observations: np.ndarray) -> Tensor:
+        scaled = ((observations - self._mean) / self._std).clip(-_CLIP, _CLIP)
+        return torch.from_numpy(scaled.astype(np.float32))
+
+    def initial_state(self, batch: int) -> State:
+        zeros = self.lstm.weight_hh.new_zeros(batch, self.spec.hidden_size)
+        return zeros, zeros
+
+    def step(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
+        """One decision for [N, observations] normalised inputs."""
+        encoded = self.encoder(inputs)
+        state = self.lstm(encoded, state)
+        return self.head(torch.cat([encoded, state[0]], dim=1)), state
+
+    def unroll(self, inputs: Tensor, state: State, fresh: Tensor) -> tuple[Tensor, Tensor]:
+        """`step` over [T, N, observations], forgetting wherever `fresh` [T, N] starts an episode.
+
+        Returns the head's outputs and the LSTM's.
+        """
+        encoded = self.encoder(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
+        keep, memories = (~fresh)[..., None], []
+        for t, (row, forget) in enumerate(zip(encoded, fresh.any(dim=1).tolist(), strict=True)):
+            state = self.lstm(row, (state[0] * keep[t], state[1] * keep[t]) if forget else state)
+            memories.append(state[0])
+        memory = torch.stack(memories)
+        return self.head(torch.cat([encoded, memory], dim=2)), memory
+
+    @property
+    def std(self) -> Tensor:
+        return MIN_STD + nn.functional.softplus(self.noise)
+
+    def choose(self, outputs: Tensor, rng: np.random.Generator | None = None) -> np.ndarray:
+        """Sample from the policy, or without `rng` take its mode."""
+        values = outputs.numpy()
+        if self.discrete:
+            return (values if rng is None else values + rng.gumbel(size=values.shape)).argmax(1)
+        if rng is None:
+            return values
+        return values + self.std.detach().numpy() * rng.standard_normal(values.shape, np.float32)
+
+    def to_action(self, choice: np.ndarray) -> np.ndarray:
+        """Squash a continuous choice into the action's bounds."""
+        if self.discrete:
+            return choice
+        squashed = np.where(self._bounded, self._middle + self._reach * np.tanh(choice), choice)
+        return squashed.clip(*self._bounds).astype(np.float32)
+
+    def judge(self, outputs: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
+        """Log probability and entropy. The squashing has no weights, so it counts as the env's."""
+        if self.discrete:
+            log_p = outputs.log_softmax(dim=-1)
+            return log_p.gather(-1, choices[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
+        normal = torch.distributions.Normal(outputs, self.std, validate_args=False)
+        return normal.log_prob(choices).sum(-1), normal.entropy().sum(-1)
+
+    @torch.no_grad()
+    def act(self, observations: np.ndarray, state: State) -> tuple[np.ndarray, State]:
+        """Noise-free actions for [N, observations] raw observations."""
+        with torch.autocast("cpu", enabled=False):
+            outputs, state = self.step(self.normalise(observations), state)
+        return self.to_action(self.choose(outputs)), state

@@ -1,0 +1,116 @@
+"""The environments' keywords, which are also the trainer's flags."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lrpilot.envs import PILOT
+from lrpilot.errors import UserError
+from lrpilot.fields import COUNT, NOT_NEGATIVE, POSITIVE, bad_values, option
+
+DEFAULT_NOISE = 1e-5
+
+
+def steps_or_epoch(text: str) -> int | str:
+    return int(text) if text.lstrip("-").isdigit() else text
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    """The trainee and its data"""
+
+    dataset: str = option(
+        "fashion-mini",
+        "fashion-mini, cifar10, cifar100, fashion-mnist, mnist, or the path of an image tree, "
+        "an .npz or a .csv",
+    )
+    data_dir: str | None = option(None, "where named data sets are (default: ./data)")
+    download: bool = option(False, "download a named data set that is missing")
+    architecture: str = option(
+        "resnet18",
+        "resnet18, resnet18-cifar, lenet5, mlp, any torchvision classifier, or module:function",
+    )
+    batch_size: int = option(32, "examples in a trainee's step", COUNT)
+    val_size: int | None = option(
+        None, "validation examples (default: a fifth of the data, 1000 at most)", COUNT
+    )
+    augment: bool = option(False, "shift and flip training images at random")
+    trainee_optimizer: str = option(
+        "adam", "the trainee's optimizer; sgd has momentum 0.9", choices=("adam", "adamw", "sgd")
+    )
+    weight_decay: float = option(0.0, "the trainee's weight decay", NOT_NEGATIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvOptions(TaskOptions):
+    """Episodes of the learning-rate environments"""
+
+    family: bool = option(
+        False, "draw a new small task for every episode, in place of one data set and architecture"
+    )
+    max_steps: int = option(30, "decisions in an episode", COUNT)
+    update_freq: int | str = option(
+        5,
+        "optimizer steps a decision, or 'epoch'; a mean for LRPilot-v0",
+        (lambda value: value == "epoch" or COUNT[0](value), COUNT[1] + ", or 'epoch'"),
+        type=steps_or_epoch,
+    )
+    val_freq: int | None = option(
+        None,
+        "LRPilot-v0: decisions between validations; the return stays the same "
+        "(default: 1 in gymnasium.make, only at the end in the trainer)",
+        COUNT,
+    )
+    initial_lr: float | None = option(
+        None,
+        "the first rate (default: a level of 1e-5 for LRPilot-v0, else 1e-2, 1e-3 or 1e-4)",
+        POSITIVE,
+    )
+    action_range: float | None = option(
+        None,
+        "the largest factor in one decision (default: e^2 for LRPilot-v0, else 1.05)",
+        (lambda value: 1 < value < math.inf, "above 1"),
+    )
+    lr_noise: float = option(
+        0.0,
+        f"Gaussian noise on the rate, {DEFAULT_NOISE} if given bare; not for LRPilot-v0",
+        NOT_NEGATIVE,
+        nargs="?",
+        const=DEFAULT_NOISE,
+    )
+    fast: bool = option(True, "rewritten convolutions, fused optimizers and CUDA graphs")
+    stack: bool | None = option(
+        None, "train a batch of environments with stacked weights (default: where it is faster)"
+    )
+    precision: str = option(
+        "auto",
+        "autocast type; auto is fp32 on the CPU and bf16, or failing that fp16, on CUDA",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+
+    def factor_range(self, env_id: str) -> float:
+        return self.action_range or (math.e**2 if env_id == PILOT else 1.05)
+
+    def conflicts(self, env_id: str) -> list[str]:
+        if env_id == PILOT:
+            return ["lr_noise is not for LRPilot-v0; leave it out."] if self.lr_noise else []
+        return [
+            f"{name} is only for {PILOT}; leave it out."
+            for name, given in (("family", self.family), ("val_freq", (self.val_freq or 1) > 1))
+            if given
+        ]
+
+
+ENV_KEYWORDS = tuple(field.name for field in dataclasses.fields(EnvOptions))
+
+
+def checked_options(env_id: str, keywords: dict[str, Any]) -> EnvOptions:
+    if unknown := sorted(set(keywords) - set(ENV_KEYWORDS)):
+        raise UserError(f"Unknown option {', '.join(unknown)}. Use {', '.join(ENV_KEYWORDS)}.")
+    if keywords.get("lr_noise") is True:
+        keywords = {**keywords, "lr_noise": DEFAULT_NOISE}
+    options = EnvOptions(**keywords)
+    if problems := bad_values(options, spell=str) or options.conflicts(env_id):
+        raise UserError(" ".join(problems))
+    return options
