@@ -1,0 +1,105 @@
+"""The checkpoint file: one dict of plain values and tensors. docs/checkpoints.md lists the keys."""
+
+import io
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium.vector import VectorEnv
+
+from lrpilot.control.actor import Actor, ActorSpec
+from lrpilot.errors import UserError
+from lrpilot.files import write_atomically
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent / "pretrained" / "controller.dat"
+_KEYS = {
+    "episodes": int,
+    "updates": int,
+    "steps": int,
+    "actor": dict,
+    "model": dict,
+    "optimizers": list,
+    "settings": dict,
+}
+
+
+def save(state: dict[str, Any], path: Path) -> None:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    write_atomically(path, buffer.getvalue())
+
+
+def load(path: str | os.PathLike) -> dict[str, Any]:
+    """Never runs code from the file."""
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the checkpoint {path}: {error.strerror}. Give the path of a .dat file "
+            "that the trainer wrote."
+        ) from error
+    foreign = f"{path} is not an lrpilot checkpoint"
+    cure = "Use a .dat file that the trainer wrote."
+    if content and not content.startswith(b"PK"):
+        raise UserError(f"{foreign}. {cure}")
+    if not _whole(content):
+        raise UserError(
+            f"{path} is truncated or damaged. Copy it again, or use the run's other .dat."
+        )
+    try:
+        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise UserError(f"{foreign}: it is not plain values and tensors. {cure}") from error
+    if not isinstance(state, dict) or not isinstance(state.get("format"), int):
+        raise UserError(f"{foreign}: it has no format number. {cure}")
+    if state["format"] > FORMAT:
+        raise UserError(
+            f"{path} has format {state['format']}, which is newer than this lrpilot's {FORMAT}. "
+            "Upgrade lrpilot."
+        )
+    if missing := [key for key, kind in _KEYS.items() if not isinstance(state.get(key), kind)]:
+        raise UserError(f"{foreign}: it lacks {', '.join(missing)}. {cure}")
+    try:
+        actor_of(state)
+    except (TypeError, KeyError, ValueError, RuntimeError) as error:
+        raise UserError(f"{foreign}: its weights do not fit its settings. {cure}") from error
+    return state
+
+
+def _whole(content: bytes) -> bool:
+    """torch.load does not check the archive's checksums, so a flipped bit would pass."""
+    try:
+        return zipfile.ZipFile(io.BytesIO(content)).testzip() is None
+    except Exception:  # damage to the archive's index raises half a dozen kinds
+        return False
+
+
+def actor_weights(state: dict[str, Any]) -> dict[str, torch.Tensor]:
+    model = state["model"]
+    return {key.removeprefix("actor."): model[key] for key in model if key.startswith("actor.")}
+
+
+def build_actor(spec: dict[str, Any], weights: dict[str, torch.Tensor]) -> Actor:
+    """On the CPU in float32, whatever the caller's defaults, and leaving its random state alone."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        actor = Actor(ActorSpec(**spec))
+    for parameter in actor.parameters():
+        parameter.data = parameter.data.float()
+    actor.load_state_dict(weights)
+    actor.refresh()
+    return actor
+
+
+def actor_of(state: dict[str, Any]) -> Actor:
+    return build_actor(state["actor"], actor_weights(state))
+
+
+def check_fits(spec: ActorSpec, env: VectorEnv, path: str | os.PathLike) -> None:
+    action = env.single_action_space
+    size = getattr(action, "n", None) or (action.shape or ())[0]
+    shape = (env.single_observation_space.shape, size, hasattr(action, "n"))
+    if shape != ((spec.observations,), spec.actions, spec.low is None):
+        raise UserError(f"{path} was trained on other observations or actions. Leave out --env.")

@@ -1,0 +1,74 @@
+"""Turns dataclasses of `option` fields into grouped command-line flags."""
+
+import argparse
+import dataclasses
+import difflib
+import inspect
+import os
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lrpilot.fields import flag_name
+
+_NAMES = {int: "a whole number", float: "a number"}
+
+
+def _plain_type(annotation: Any) -> Any:
+    """int for `int`, `int | None` and `tuple[int, ...]`."""
+    while arguments := typing.get_args(annotation):
+        annotation = arguments[0]
+    return annotation
+
+
+def _shown(default: Any) -> str:
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
+
+
+class FlagParser(argparse.ArgumentParser):
+    """A class is a group of flags, titled by the first line of its docstring."""
+
+    def __init__(self, description: str, *groups: Any) -> None:
+        prog = os.environ.get("LRPILOT_COMMAND")
+        usage = "%(prog)s [options]"
+        super().__init__(prog, usage, description, allow_abbrev=False)
+        self.converters: dict[str, Callable[[str], Any]] = {}
+        for settings in groups:
+            group = self.add_argument_group(inspect.cleandoc(settings.__doc__).splitlines()[0])
+            for field in dataclasses.fields(settings):
+                if "help" in field.metadata and field.name not in self.converters:
+                    group.add_argument(flag_name(field.name), **self._keywords(field))
+
+    def add_positional(self, name: str, help: str) -> None:
+        self.add_argument(name, help=help, metavar=name.upper())
+        self.usage = f"%(prog)s {name.upper()} [options]"
+
+    def _keywords(self, field: dataclasses.Field) -> dict[str, Any]:
+        keywords, help = dict(field.metadata["argparse"]), field.metadata["help"]
+        kind = self.converters[field.name] = keywords.pop("type", _plain_type(field.type))
+        if "(default: " not in help and field.default is not None:
+            help += f" (default: {_shown(field.default)})"
+        if kind is bool:
+            keywords.setdefault("action", argparse.BooleanOptionalAction)
+        else:
+            keywords.setdefault("metavar", {int: "N", float: "X"}.get(kind))
+        return keywords | {"help": help.replace("%", "%%"), "default": argparse.SUPPRESS}
+
+    def read(self, argv: Sequence[str] | None = None) -> tuple[dict[str, Any], list[str]]:
+        """The flags that were given, and a message for each one that cannot be read."""
+        parsed, unknown = self.parse_known_args(argv)
+        given, problems = {}, []
+        for name, value in vars(parsed).items():
+            convert = self.converters.get(name, str)
+            try:
+                given[name] = tuple(map(convert, value)) if type(value) is list else convert(value)
+            except ValueError:
+                wanted = _NAMES.get(convert, "valid")  # type: ignore[call-overload]
+                problems.append(f"{flag_name(name)} is {value!r}; it must be {wanted}.")
+        for word in [word for word in unknown if word.startswith("--")] or unknown:
+            close = difflib.get_close_matches(word, map(flag_name, self.converters), n=1)
+            cure = f"Did you mean {close[0]}?" if close else "See --help."
+            problems.append(f"{word} is not a flag. {cure}")
+        return given, problems

@@ -1,0 +1,1 @@
+"""A training run: its settings, its processes, its files and its machines."""

@@ -1,0 +1,166 @@
+"""Spawns the worker and test processes, hears from them, and restarts those that fail."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import multiprocessing.resource_tracker
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+import torch.multiprocessing
+
+from lrpilot.errors import UserError
+from lrpilot.run.link import Board, Link
+
+_FORGIVEN_AFTER = 3600.0
+_PR_SET_PDEATHSIG = 1
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass
+class Child:
+    title: str
+    slot: int
+    rank: int | None
+    target: Callable[..., None]
+    arguments: tuple[Any, ...]
+    process: Any = None
+    pipe: Connection | None = None
+    cause: str | None = None
+    failures: list[float] = field(default_factory=list)
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":  # the kernel's way also reaches a child that is stuck
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _child_main(target: Callable[..., None], arguments: tuple, link: Link, threads: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    _die_with_parent()
+    torch.set_num_threads(threads)
+    try:
+        target(*arguments, link=link)
+    except BaseException as error:
+        assert link.pipe is not None
+        with contextlib.suppress(OSError):
+            link.flush()
+            link.pipe.send(str(error) if isinstance(error, UserError) else traceback.format_exc())
+        sys.exit(1)
+
+
+@contextlib.contextmanager
+def _inheritance(threads: int) -> Iterator[None]:
+    """What must hold from a child's first instruction: no Ctrl-C, and its share of the cores."""
+    multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signal
+    added = [name for name in _THREAD_VARIABLES if name not in os.environ]
+    os.environ.update(dict.fromkeys(added, str(threads)))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for name in added:
+            del os.environ[name]
+
+
+def _describe(exitcode: int) -> str:
+    if exitcode >= 0:
+        return f"it exited with status {exitcode}"
+    name = signal.Signals(-exitcode).name if -exitcode in set(signal.Signals) else -exitcode
+    hint = " (by hand, or by the kernel when memory ran out)" if name == "SIGKILL" else ""
+    return f"it was killed by {name}{hint}"
+
+
+class Children:
+    """They are not daemons, so that an environment may start processes of its own."""
+
+    def __init__(self, board: Board, threads: int, max_restarts: int, hang_timeout: float) -> None:
+        self.board, self.threads = board, threads
+        self.max_restarts, self.hang_timeout = max_restarts, hang_timeout
+        self.context = torch.multiprocessing.get_context("spawn")
+        self.running: list[Child] = []
+        self.gave_up = False
+
+    def start(self, child: Child) -> None:
+        child.pipe, sender = self.context.Pipe(duplex=False)
+        link = Link(self.board, child.slot, child.rank, sender)
+        arguments = (child.target, child.arguments, link, self.threads)
+        child.process = self.context.Process(target=_child_main, args=arguments, name=child.title)
+        child.cause, self.board.beats[child.slot] = None, time.monotonic()
+        with _inheritance(self.threads):
+            child.process.start()
+        sender.close()
+        self.running.append(child)
+
+    def poll(self, timeout: float, wanted: Callable[[Child], bool]) -> list[dict[str, Any]]:
+        """Collect records. A child that fails while it is `wanted` is reported and restarted."""
+        asleep = time.monotonic()
+        wait([c.pipe for c in self.running if c.pipe] + [c.process.sentinel for c in self.running], timeout)  # fmt: skip
+        now, records = time.monotonic(), []
+        if now - asleep > timeout + 5:  # the whole run was suspended, by Ctrl-Z say
+            self.board.beats[:] = now
+        for child in list(self.running):
+            if now - self.board.beats[child.slot] > self.hang_timeout:
+                child.cause = f"it hung: no decision for {self.hang_timeout:g} s (--hang-timeout)"
+                child.process.kill()
+            exitcode = child.process.exitcode
+            records += self._receive(child)
+            if exitcode is not None:
+                self._forget(child)
+                if exitcode != 0 and wanted(child):
+                    records.append(self._recover(child, child.cause or _describe(exitcode)))
+        return records
+
+    def _receive(self, child: Child) -> list[dict[str, Any]]:
+        records: list[dict[str, Any]] = []
+        try:
+            while child.pipe is not None and child.pipe.poll():
+                message = child.pipe.recv()
+                if isinstance(message, str):
+                    child.cause = message.rstrip()
+                else:
+                    records += message
+        except (EOFError, OSError):
+            child.pipe = None
+        return records
+
+    def _forget(self, child: Child) -> None:
+        self.running.remove(child)
+        child.process.close()
+        child.pipe = None
+
+    def _recover(self, child: Child, cause: str) -> dict[str, Any]:
+        now = time.monotonic()
+        child.failures = [t for t in child.failures if now - t < _FORGIVEN_AFTER] + [now]
+        if len(child.failures) > self.max_restarts:
+            self.gave_up = True
+            outcome = f"Giving up after {self.max_restarts} restarts (--max-restarts)."
+        else:
+            self.start(child)
+            outcome = f"Restarted it ({len(child.failures)} of {self.max_restarts})."
+        separator = "\n" if "\n" in cause else ". "
+        message = f"{child.title} failed: {cause.rstrip('.')}{separator}{outcome}"
+        return self.board.stamp("event", {"rank": child.rank, "message": message})
+
+    def kill(self, which: Callable[[Child], bool] = lambda child: True) -> None:
+        for child in filter(which, list(self.running)):
+            child.process.kill()
+            child.process.join()
+            self._forget(child)

@@ -1,0 +1,166 @@
+"""How the processes of one machine talk: a shared board of numbers, and a pipe from each child.
+
+Every cell of the board has one writer and every pipe one sender. With no lock to hold, a process
+that is killed at any moment blocks nobody.
+"""
+
+import enum
+import math
+import time
+from collections import defaultdict
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from lrpilot.run.settings import Settings
+
+COUNTS = ("episodes", "updates", "steps", "dropped")
+_PHASE, _BEST, _BEGAN, _SECONDS, _FIRST_EPISODE, _EPISODES, _EARLIER_SECONDS = range(7)
+_FLUSH_SECONDS = 0.5
+
+
+class Phase(enum.IntEnum):
+    RUN = 0
+    DRAIN = 1  # the workers stop
+    FINAL_TEST = 2
+    QUIT = 3
+
+
+class Board:
+    """Row 0 of `counts` is what was loaded or came from other machines; row 1 + i is worker i's."""
+
+    def __init__(self, args: Settings, began: float) -> None:
+        self.workers = args.workers
+        cells = (args.workers + 1) * (len(COUNTS) + 1) + 7
+        self.memory = torch.zeros(cells, dtype=torch.float64).share_memory_()
+        self._map()
+        self.best_score = None
+        self.cells[[_BEGAN, _SECONDS]] = began, args.max_time or math.inf
+        self.cells[_EPISODES] = args.max_episodes or math.inf
+
+    def _map(self) -> None:
+        self.cells = self.memory.numpy()
+        rows = self.cells[7:].reshape(self.workers + 1, -1)
+        self.counts, self.beats = rows[:, :-1], rows[:, -1]  # the last beat is the test process's
+
+    def __getstate__(self) -> tuple[int, torch.Tensor]:
+        return self.workers, self.memory
+
+    def __setstate__(self, state: tuple[int, torch.Tensor]) -> None:
+        self.workers, self.memory = state
+        self._map()
+
+    def resume(self, state: dict[str, Any], same_budget: bool) -> None:
+        """Go on from a checkpoint's counts, and after a restart by torchrun from its budget too."""
+        self.counts[0] = [state.get(name, 0) for name in COUNTS]
+        spent = state["spent"] if same_budget else {"episodes": 0, "seconds": 0.0}
+        self.cells[_FIRST_EPISODE] = state["episodes"] - spent["episodes"]
+        self.cells[_BEGAN] -= spent["seconds"]
+        self.cells[_EARLIER_SECONDS] = state.get("seconds", 0.0) - spent["seconds"]
+
+    def totals(self) -> dict[str, int]:
+        return dict(zip(COUNTS, map(int, self.counts.sum(axis=0)), strict=True))
+
+    def spent(self) -> dict[str, Any]:
+        """What counts against the budgets."""
+        episodes = int(self.counts[:, 0].sum() - self.cells[_FIRST_EPISODE])
+        return {"episodes": episodes, "seconds": time.monotonic() - float(self.cells[_BEGAN])}
+
+    @property
+    def seconds(self) -> float:
+        """Over all the resumes of the run."""
+        return self.spent()["seconds"] + float(self.cells[_EARLIER_SECONDS])
+
+    @property
+    def progress(self) -> float:
+        """The share that is used of whichever budget runs out first."""
+        spent, cells = self.spent(), self.cells
+        shares = spent["episodes"] / cells[_EPISODES], spent["seconds"] / cells[_SECONDS]
+        return min(1.0, float(max(shares)))
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(int(self.cells[_PHASE]))
+
+    @phase.setter
+    def phase(self, phase: Phase) -> None:
+        self.cells[_PHASE] = phase
+
+    @property
+    def best_score(self) -> float | None:
+        return None if math.isnan(self.cells[_BEST]) else float(self.cells[_BEST])
+
+    @best_score.setter
+    def best_score(self, score: float | None) -> None:
+        self.cells[_BEST] = math.nan if score is None else score
+
+    def stamp(self, kind: str, values: dict[str, Any]) -> dict[str, Any]:
+        """A record of the metrics file."""
+        return {"kind": kind, "time": round(self.seconds, 3), **self.totals(), **values}
+
+
+class Link:
+    """A child's end. `slot` is its place on this machine; `rank` is its name in the whole run."""
+
+    def __init__(self, board: Board, slot: int, rank: int | None, pipe: Connection | None) -> None:
+        self.board, self.slot, self.rank, self.pipe = board, slot, rank, pipe
+        self.outbox: list[dict[str, Any]] = []
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.flushed, self.drops = time.monotonic(), 0
+
+    @classmethod
+    def alone(cls, args: Settings, phase: Phase = Phase.RUN) -> "Link":
+        board = Board(args, time.monotonic())
+        board.phase = phase
+        return cls(board, 0, 0, None)
+
+    def beat(self) -> Phase:
+        """Show that this process is alive, and learn what is wanted of it."""
+        now = self.board.beats[self.slot] = time.monotonic()
+        if (self.outbox or self.metrics) and now - self.flushed > _FLUSH_SECONDS:
+            self.flush()
+        return self.board.phase
+
+    def keep_training(self) -> bool:
+        return self.beat() == Phase.RUN and self.board.progress < 1
+
+    def _count(self, name: str, amount: int = 1) -> None:
+        self.board.counts[1 + self.slot, COUNTS.index(name)] += amount
+
+    def episode(self, record: dict[str, float]) -> None:
+        self._count("episodes")
+        self.outbox.append(self.board.stamp("episode", {"rank": self.rank, **record}))
+
+    def rollout(self, steps: int) -> None:
+        self._count("steps", steps)
+
+    def update(self, metrics: dict[str, float]) -> None:
+        self._count("updates")
+        for name, value in metrics.items():
+            self.metrics[name].append(value)
+
+    def dropped(self) -> None:
+        self._count("dropped")
+        self.drops += 1
+        if self.drops.bit_count() == 1:  # the 1st, 2nd, 4th...: a flood would hide everything else
+            self.event(
+                f"Train Agent: {self.rank} dropped an update whose gradient was not finite "
+                f"({self.drops} so far). Look for NaN in the observations or rewards."
+            )
+
+    def event(self, message: str) -> None:
+        self.send("event", {"rank": self.rank, "message": message})
+
+    def send(self, kind: str, values: dict[str, Any]) -> None:
+        self.outbox.append(self.board.stamp(kind, values))
+        self.flush()
+
+    def flush(self) -> None:
+        if self.metrics:
+            means = {name: sum(values) / len(values) for name, values in self.metrics.items()}
+            self.outbox.append(self.board.stamp("update", {"rank": self.rank, **means}))
+        if self.pipe is not None and self.outbox:
+            self.pipe.send(self.outbox)
+        self.outbox, self.flushed = [], time.monotonic()
+        self.metrics.clear()

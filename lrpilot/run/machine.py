@@ -1,0 +1,53 @@
+"""What this machine has to offer."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+_PROCESS_BYTES = 1.5 * 2**30
+_MOST_WORKERS = 16  # beyond this, gradients are too stale to be a safe default
+_WORKERS_A_GPU = 2
+
+
+def cores() -> int:
+    """Those that this process may use, a container's quota included."""
+    count = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, max(1, quota // period))
+    return count
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def _gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()  # opens no context
+
+
+def default_gpu_ids() -> tuple[int, ...]:
+    return (0,) if _gpu_count() else (-1,)
+
+
+def default_workers(gpu_ids: Sequence[int]) -> int:
+    fit = int(_free_memory() / _PROCESS_BYTES) - 2  # the parent and the test process
+    wanted = _MOST_WORKERS if min(gpu_ids) < 0 else _WORKERS_A_GPU * len(gpu_ids)
+    return max(1, min(cores(), fit, wanted))
+
+
+def gpu_problems(gpu_ids: Sequence[int]) -> list[str]:
+    count = _gpu_count() if max(gpu_ids) >= 0 else 0
+    bad = [str(i) for i in gpu_ids if not -1 <= i < count]
+    cure = f"Use 0 to {count - 1}, or -1 for the CPU." if count else "Use -1 for the CPU."
+    return [f"--gpu-ids has {', '.join(bad)}, but PyTorch sees {count} GPUs. {cure}"] if bad else []

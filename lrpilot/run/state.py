@@ -1,0 +1,67 @@
+"""From the live run to a checkpoint's dict, and back."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lrpilot import checkpoint
+from lrpilot.data import NAMED_DATASETS
+from lrpilot.envs.options import ENV_KEYWORDS
+from lrpilot.errors import UserError
+from lrpilot.run.link import Board
+from lrpilot.run.settings import Settings, discount_for
+
+
+def stored_settings(args: Settings) -> dict[str, Any]:
+    """Paths are made absolute, so that the checkpoint can be tested from any folder."""
+    settings = dataclasses.asdict(args)
+    for key in ("dataset", "data_dir"):
+        if settings[key] and settings[key] not in NAMED_DATASETS and Path(settings[key]).exists():
+            settings[key] = str(Path(settings[key]).resolve())
+    return settings
+
+
+def snapshot(
+    args: Settings, model: Any, optimizers: Sequence[Optimizer], board: Board
+) -> dict[str, Any]:
+    """A private copy, taken while the workers go on."""
+    settings = stored_settings(args) | {"gamma": discount_for(args, model.actor.discrete)}
+    return {
+        "format": checkpoint.FORMAT,
+        **board.totals(),
+        "seconds": board.seconds,
+        "best_score": board.best_score,
+        "settings": settings,
+        "actor": dataclasses.asdict(model.actor.spec),
+        "model": {name: tensor.clone() for name, tensor in model.state_dict().items()},
+        "optimizers": [copy.deepcopy(optimizer.state_dict()) for optimizer in optimizers],
+        "spent": board.spent(),
+        "unfinished_job": os.environ.get("TORCHELASTIC_RUN_ID"),
+    }
+
+
+def restore(state: dict[str, Any], model: Any, optimizers: Sequence[Optimizer]) -> None:
+    """Load into the shared tensors. The flags, not the file, set the optimizers' settings."""
+    try:
+        model.load_state_dict(state["model"])
+        saved = state["optimizers"]
+        for i, optimizer in enumerate(optimizers if saved else []):
+            groups = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict({**saved[i % len(saved)], "param_groups": groups})
+    except (RuntimeError, KeyError, ValueError, TypeError) as error:
+        raise UserError(
+            "The checkpoint's weights do not fit this environment's observations and actions. "
+            "Resume on the environment that it was trained on, or start a new run."
+        ) from error
+
+
+def same_test(state: dict[str, Any], args: Settings) -> bool:
+    """Whether a score in `state` can be compared with this run's."""
+    now, then = stored_settings(args), state["settings"]
+    keys = {*ENV_KEYWORDS, "test_episodes"} - {"download", "data_dir"}
+    return all(now[key] == then.get(key, now[key]) for key in keys)

@@ -1,0 +1,75 @@
+"""Trains a controller: reads the flags, checks everything, and launches the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from lrpilot.errors import UserError, exit_on_user_error, refuse
+from lrpilot.flags import FlagParser
+from lrpilot.run.settings import GROUPS, Settings
+
+# torch is imported inside the functions, so that --help answers at once.
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+    from model import ActorCritic
+
+
+def build_model(args: Settings) -> ActorCritic:
+    """Making the environment once, here, also checks the task and prepares its data."""
+    import torch
+
+    from environment import create_env
+    from lrpilot.trainees.user_code import trainer_modules_kept
+    from model import MODELS
+
+    with trainer_modules_kept(), create_env(args.env, args) as env:
+        (inputs,), actions = env.observation_space.shape or (), env.action_space
+    torch.manual_seed(args.seed)
+    return MODELS[args.model](inputs, actions, args.hidden_size, args.workers).share_memory()
+
+
+def build_optimizers(args: Settings, model: ActorCritic) -> list[Optimizer]:
+    """One for all workers, or one each. Even those lie in shared memory, to be saved from here."""
+    from shared_optim import SharedAdam, SharedRMSprop
+
+    def build() -> Optimizer:
+        if args.optimizer == "RMSprop":
+            return SharedRMSprop(model.parameters(), args.lr, eps=args.opt_eps)
+        settings: dict[str, Any] = {"amsgrad": args.amsgrad, "fused": True}
+        return SharedAdam(model.parameters(), args.lr, args.betas, args.opt_eps, **settings)
+
+    return [build() for _ in range(1 if args.shared_optimizer else args.workers)]
+
+
+def main() -> int:
+    started = time.monotonic()
+    description = "Train a controller that sets another network's learning rate."
+    given, problems = FlagParser(description, *GROUPS).read()
+
+    from lrpilot.run.cluster import join_cluster
+    from lrpilot.run.plan import plan_run
+    from lrpilot.run.run import Run
+    from test import test
+    from train import train
+
+    with contextlib.ExitStack() as held:
+        cluster = held.enter_context(join_cluster())
+        plan = plan_run(given, cluster, held)
+        args, problems = plan.args, problems + plan.problems
+        try:
+            # Nothing is downloaded for a run that will be refused.
+            model = None if problems and args.download else build_model(args)
+        except UserError as error:
+            problems.append(str(error))
+        refuse(problems)
+        assert model is not None
+        optimizers = build_optimizers(args, model)
+        return Run(plan, model, optimizers, cluster, started).execute(train, test)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_on_user_error(main))

@@ -1,0 +1,108 @@
+"""The agent: acts in a vector environment, and collects rollouts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from lrpilot.control.actor import Actor
+from lrpilot.rl.rollout import Rollout, side_by_side
+
+_REPORTED = ("val_loss", "train_loss", "diverged")
+
+
+class Agent:
+    """For environments that reset on the step after an end, as Gymnasium's do by default.
+
+    `on_episode` gets each finished episode's record. `keep_going` is asked before every step.
+    Without `rng` the agent acts without noise.
+    """
+
+    def __init__(
+        self,
+        actor: Actor,
+        env: VectorEnv,
+        rng: np.random.Generator | None = None,
+        on_episode: Callable[[dict[str, float]], None] = lambda record: None,
+        keep_going: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.actor, self.env, self.rng = actor, env, rng
+        self.on_episode, self.keep_going = on_episode, keep_going
+        self.seen: list[np.ndarray] = []
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        count = self.env.num_envs
+        self.observations, _ = self.env.reset(seed=list(seeds))  # type: ignore[arg-type]
+        self.state = self.actor.initial_state(count)
+        self.fresh, self.over = np.zeros(count, bool), np.zeros(count, bool)
+        self.returns, self.lengths = np.zeros(count), np.zeros(count, int)
+
+    def take_observations(self) -> np.ndarray:
+        """The raw observations that were acted on while exploring, since the last call."""
+        seen, self.seen = self.seen, []
+        return np.concatenate(seen)
+
+    def collect(self, steps: int, whole_episodes: bool = False) -> Rollout | None:
+        """Up to `steps` steps; None if there was none.
+
+        With `whole_episodes` an environment that ends stays out, and the rollout ends with the last.
+        """
+        start, inputs, fresh, records = torch.stack(self.state), [], [], []
+        while True:
+            inputs.append(self.actor.normalise(self.observations))
+            fresh.append(self.fresh)
+            done = len(records) == steps or (whole_episodes and self.over.all())
+            if done or not self.keep_going():
+                break
+            records.append(self._step(inputs[-1], whole_episodes))
+        if not records:
+            return None
+        columns = (torch.from_numpy(np.stack(column)) for column in zip(*records, strict=True))
+        return Rollout(torch.stack(inputs), torch.from_numpy(np.stack(fresh)), start, *columns)
+
+    def play(self, seeds: Sequence[int], steps: int) -> Rollout | None:
+        """One episode in each environment, of at most `steps` steps; None if interrupted."""
+        self.reset(seeds)
+        rollout = self.collect(steps, whole_episodes=True)
+        if rollout is None or (len(rollout.rewards) < steps and not self.over.all()):
+            return None
+        self._end_episodes(~self.over, {})
+        return rollout
+
+    def play_group(self, seed: int, episodes: int, steps: int) -> Rollout | None:
+        """Several episodes from one seed, which differ only by the policy's noise."""
+        rollouts = []
+        for _ in range(episodes // self.env.num_envs):
+            rollout = self.play([seed] * self.env.num_envs, steps) if self.keep_going() else None
+            if rollout is not None:
+                rollouts.append(rollout)
+        return side_by_side(rollouts) if rollouts else None
+
+    def _step(self, inputs: torch.Tensor, whole_episodes: bool) -> tuple[np.ndarray, ...]:
+        with torch.no_grad():
+            if self.fresh.any():
+                keep = torch.from_numpy(~self.fresh)[:, None]
+                self.state = (self.state[0] * keep, self.state[1] * keep)
+            outputs, self.state = self.actor.step(inputs, self.state)
+        choices, valid = self.actor.choose(outputs, self.rng), ~self.over
+        if self.rng is not None:
+            self.seen.append(self.observations[valid])
+        step: Any = self.env.step(self.actor.to_action(choices))
+        self.observations, rewards, terminated, truncated, info = step
+        self.returns += np.where(valid, rewards, 0)
+        self.lengths += valid
+        ended = valid & (terminated | truncated)
+        self._end_episodes(ended, info)
+        if whole_episodes:
+            self.over = self.over | ended
+        else:
+            self.fresh, self.over = self.over, ended
+        return choices, rewards.astype(np.float32), valid, terminated, truncated
+
+    def _end_episodes(self, ended: np.ndarray, info: dict[str, Any]) -> None:
+        for i in ended.nonzero()[0]:
+            record = {"reward": float(self.returns[i]), "length": int(self.lengths[i])}
+            self.on_episode(record | {key: float(info[key][i]) for key in _REPORTED if key in info})
+            self.returns[i] = self.lengths[i] = 0

@@ -1,0 +1,156 @@
+"""One worker's loop: copy the weights, roll out, and push gradients into the shared model."""
+
+import copy
+
+import numpy as np
+import torch
+from setproctitle import setproctitle
+from torch import Tensor
+from torch.optim import Optimizer
+
+from environment import create_vector_env, use_device
+from lrpilot.rl.losses import a3c_terms, explained_variance, ppo_terms
+from lrpilot.rl.returns import discounted_returns, gae, group_advantages
+from lrpilot.rl.rollout import Rollout
+from lrpilot.run.link import Link
+from lrpilot.run.settings import Settings, discount_for
+from model import ActorCritic
+from player_util import Agent
+from utils import ensure_shared_grads
+
+
+def train(
+    rank: int,
+    args: Settings,
+    shared_model: ActorCritic,
+    optimizer: Optimizer,
+    link: Link | None = None,
+) -> None:
+    """Train until the budget is spent. Without a `link` the worker keeps its own counts."""
+    setproctitle(f"Train Agent: {rank}")
+    link = link or Link.alone(args)
+    # The counts are part of the seed, so that a resumed or restarted worker meets new episodes.
+    rng = np.random.default_rng([args.seed, rank, link.board.totals()["steps"]])
+    grouped = args.group_size > 1
+    env = create_vector_env(args.env, args, args.num_envs, use_device(args.gpu_of(rank)), grouped)
+    model = copy.deepcopy(shared_model)
+    player = Agent(model.actor, env, rng, link.episode, link.keep_training)
+    if not grouped:
+        player.reset(rng.integers(2**62, size=args.num_envs).tolist())
+
+    while link.keep_training():
+        model.pull(shared_model)
+        if grouped:
+            rollout = player.play_group(int(rng.integers(2**62)), args.group_size, args.max_steps)
+        else:
+            rollout = player.collect(args.num_steps)
+        if rollout is None or not rollout.valid.any():
+            continue
+        link.rollout(int(rollout.valid.sum()))
+        for group in optimizer.param_groups:
+            group["lr"] = args.lr * (1 - link.board.progress if args.anneal_lr else 1)
+        update = ppo_update if args.algo == "ppo" else a3c_update
+        returns = update(args, model, shared_model, optimizer, rollout, link, rng)
+        observations = player.take_observations()
+        if not args.load_rms_data:
+            shared_model.actor.normaliser.update(link.slot, observations)
+        if not grouped:
+            shared_model.returns.update(link.slot, returns[rollout.valid].numpy()[:, None])
+    env.close()
+    link.flush()
+
+
+def estimate(
+    args: Settings, model: ActorCritic, rollout: Rollout, values: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Advantages in the critic's units, and returns in the reward's. Both [T, N]."""
+    rewards, gamma = rollout.rewards, discount_for(args, model.actor.discrete)
+    if args.rew_clip:
+        rewards = rewards.clamp(-args.rew_clip, args.rew_clip)
+    if args.group_size > 1:
+        tau = args.tau if args.gae else 1.0
+        advantages = group_advantages(rewards, values, rollout.valid, gamma, tau)
+        return advantages, values[:-1] + advantages
+    mean, std = (moment.item() for moment in model.returns.moments())
+    values, ends = mean + std * values, (rollout.terminated, rollout.truncated)
+    if args.gae:
+        returns = values[:-1] + gae(rewards, values, *ends, gamma, args.tau)
+    else:
+        returns = discounted_returns(rewards, values, *ends, gamma)
+    return (returns - values[:-1]) / std, returns
+
+
+def a3c_update(
+    args: Settings,
+    model: ActorCritic,
+    shared_model: ActorCritic,
+    optimizer: Optimizer,
+    rollout: Rollout,
+    link: Link,
+    rng: np.random.Generator,
+) -> Tensor:
+    log_probs, entropy, values = model(rollout)
+    advantages, returns = estimate(args, model, rollout, values.detach())
+    log_probs, entropy, values, advantages = (
+        x[rollout.valid] for x in (log_probs, entropy, values[:-1], advantages)
+    )
+    targets = values.detach() + advantages
+    terms = a3c_terms(log_probs, values, advantages, targets)
+    terms |= {"entropy": entropy.mean(), "explained_variance": explained_variance(values, targets)}
+    push(args, model, shared_model, optimizer, terms, link)
+    return returns
+
+
+def ppo_update(
+    args: Settings,
+    model: ActorCritic,
+    shared_model: ActorCritic,
+    optimizer: Optimizer,
+    rollout: Rollout,
+    link: Link,
+    rng: np.random.Generator,
+) -> Tensor:
+    with torch.no_grad():
+        old_log_probs, _, old_values = model(rollout)
+    advantages, returns = estimate(args, model, rollout, old_values)
+    old_values, valid = old_values[:-1], rollout.valid
+    targets = old_values + advantages
+    explained = explained_variance(old_values[valid], targets[valid])
+    columns = valid.any(dim=0).nonzero()[:, 0].numpy()
+    for _ in range(args.ppo_epochs):
+        for part in np.array_split(rng.permutation(columns), min(args.minibatches, len(columns))):
+            index = torch.from_numpy(part)
+            batch = rollout.columns(index)
+            model.pull(shared_model)
+            log_probs, entropy, values = model(batch)
+            new = (x[batch.valid] for x in (log_probs, values[:-1]))
+            old = (
+                x[:, index][batch.valid] for x in (advantages, targets, old_log_probs, old_values)
+            )
+            terms = ppo_terms(*new, *old, args.clip_coef)  # type: ignore[call-arg]
+            terms |= {"entropy": entropy[batch.valid].mean(), "explained_variance": explained}
+            push(args, model, shared_model, optimizer, terms, link)
+    return returns
+
+
+def push(
+    args: Settings,
+    model: ActorCritic,
+    shared_model: ActorCritic,
+    optimizer: Optimizer,
+    terms: dict[str, Tensor],
+    link: Link,
+) -> None:
+    """One lock-free step of the shared model. A gradient that is not finite never gets there."""
+    loss = terms["policy_loss"] + args.value_coef * terms["value_loss"]
+    model.zero_grad()
+    (loss - args.entropy_coef * terms["entropy"]).backward()
+    limit = args.max_grad_norm or float("inf")
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=True)
+    if not norm.isfinite():
+        link.dropped()
+        return
+    ensure_shared_grads(model, shared_model)
+    optimizer.step()
+    metrics = {name: value.item() for name, value in terms.items()}
+    link.update(metrics | {"grad_norm": norm.item(), "lr": optimizer.param_groups[0]["lr"]})
