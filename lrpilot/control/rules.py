@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from lrpilot.control.features import LOSS_FEATURES, MOTION_FEATURES, LossFeatures, MotionFeatures
+from lrpilot.envs import DISCRETE, PILOT
 
 WARMUP_SHARE = 0.1
 START_LEVEL = 1e-5
@@ -66,6 +67,7 @@ class Rule(ABC):
     total_steps: int
     decisions: int
     action_range: float
+    first_level: float
     level: float
     max_lr: float = math.inf
     decision: int = 0  # how many have been made
@@ -106,10 +108,11 @@ class Rule(ABC):
         return values.clip(-OBSERVATION_BOUND, OBSERVATION_BOUND).astype(np.float32)
 
     def state_dict(self) -> dict[str, Any]:
-        return _export(self)
+        return {"kind": type(self).__name__, **_export(self)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        _restore(self, state)
+    def restarted(self) -> "Rule":
+        """The same rule before its first decision, to replay a run's actions on."""
+        return dataclasses.replace(self, level=self.first_level, decision=0, begin=0, end=0)
 
 
 @dataclass
@@ -206,6 +209,34 @@ class DirectRule(Rule):
                 float(weight.var()),
                 self.level,
             ]
+
+
+def default_range(env_id: str) -> float:
+    return math.e**2 if env_id == PILOT else 1.05
+
+
+def make_rule(
+    env_id: str,
+    total_steps: int,
+    decisions: int,
+    action_range: float | None,
+    first: float | None,
+    adaptive: bool,
+) -> Rule:
+    """`first` is the first level, or for the direct rule the first rate."""
+    shared = (total_steps, decisions, float(action_range or default_range(env_id)))
+    if env_id == PILOT:
+        first = float(first or START_LEVEL)
+        return LevelRule(*shared, first, first, adaptive=adaptive)
+    first = min(max(float(first or 1e-3), DIRECT_BOUNDS[0]), DIRECT_BOUNDS[1])
+    return DirectRule(*shared, first, first, discrete=env_id == DISCRETE)
+
+
+def rule_from_state(state: dict[str, Any]) -> Rule:
+    kind = {"LevelRule": LevelRule, "DirectRule": DirectRule}[state["kind"]]
+    rule = kind(0, 0, 0.0, 0.0, 0.0)
+    _restore(rule, {name: value for name, value in state.items() if name != "kind"})
+    return rule
 
 
 def _scalar(action: Any) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from lrpilot.control import rules
-from lrpilot.control.rules import DirectRule, LevelRule, Reading, Rule
+from lrpilot.control.rules import DirectRule, Reading
 from lrpilot.envs import DISCRETE, PILOT
 from lrpilot.envs.options import EnvOptions
 from lrpilot.trainees.task import Task
@@ -25,15 +25,15 @@ def env_spaces(env_id: str, options: EnvOptions) -> tuple[spaces.Box, spaces.Spa
     observations = spaces.Box(-rules.OBSERVATION_BOUND, rules.OBSERVATION_BOUND, (len(names),))
     if env_id == DISCRETE:
         return observations, spaces.Discrete(3)
-    reach = options.factor_range(env_id)
+    reach = options.action_range or rules.default_range(env_id)
     low, high = (-1.0, 1.0) if env_id == PILOT else (1 / reach, reach)
     return observations, spaces.Box(low, high, (1,))
 
 
 class Episode(ABC):
-    rule: Rule
-
-    def __init__(self) -> None:
+    def __init__(self, env_id: str, options: EnvOptions, task: Task, first: float | None) -> None:
+        shape = (task.steps, options.max_steps, options.action_range)
+        self.rule = rules.make_rule(env_id, *shape, first, task.optimizer.adaptive)
         self.reward, self.terminated, self.truncated, self.diverged = 0.0, False, False, False
         self.train_loss = self.val_loss = self.lr = 0.0
         self.observation = np.zeros(0, dtype=np.float32)
@@ -85,10 +85,7 @@ class LevelEpisode(Episode):
     """The rewards add up to the log of the first validation loss over the last."""
 
     def __init__(self, options: EnvOptions, task: Task) -> None:
-        super().__init__()
-        level = options.initial_lr or task.start_level or rules.START_LEVEL
-        reach, adaptive = options.factor_range(PILOT), task.optimizer.adaptive
-        self.rule = LevelRule(task.steps, options.max_steps, reach, level, adaptive=adaptive)
+        super().__init__(PILOT, options, task, options.initial_lr or task.start_level)
         self.val_freq, self.total = options.val_freq or 1, 0.0
 
     @property
@@ -110,11 +107,8 @@ class DirectEpisode(Episode):
     def __init__(
         self, env_id: str, options: EnvOptions, task: Task, rng: np.random.Generator
     ) -> None:
-        super().__init__()
-        rate = options.initial_lr or float(rng.choice([1e-2, 1e-3, 1e-4]))
-        rate = min(max(rate, rules.DIRECT_BOUNDS[0]), rules.DIRECT_BOUNDS[1])
-        reach, discrete = options.factor_range(env_id), env_id == DISCRETE
-        self.rule = DirectRule(task.steps, options.max_steps, reach, rate, discrete=discrete)
+        first = options.initial_lr or float(rng.choice([1e-2, 1e-3, 1e-4]))
+        super().__init__(env_id, options, task, first)
         self.rng, self.noise = rng, options.lr_noise
         self.recent: deque[float] = deque(maxlen=5)
 

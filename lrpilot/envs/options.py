@@ -89,9 +89,6 @@ class EnvOptions(TaskOptions):
         choices=("auto", "fp32", "bf16", "fp16"),
     )
 
-    def factor_range(self, env_id: str) -> float:
-        return self.action_range or (math.e**2 if env_id == PILOT else 1.05)
-
     def conflicts(self, env_id: str) -> list[str]:
         if env_id == PILOT:
             return ["lr_noise is not for LRPilot-v0; leave it out."] if self.lr_noise else []

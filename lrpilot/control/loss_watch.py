@@ -1,0 +1,72 @@
+"""Brings a loop's losses to the host without stalling the device, and watches for a blow-up."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# A GPU's loss is read this many steps later, when its copy has long arrived. The lag is fixed, and
+# not "whenever it is ready", so that all ranks and all repeats act on the same step.
+_LAG = 3
+
+
+class LossQueue:
+    def __init__(self) -> None:
+        self.waiting: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
+        self.lag = 0
+
+    def push(self, loss: Tensor) -> None:
+        arrived = None
+        if loss.is_cuda:
+            self.lag, arrived, stream = (
+                _LAG,
+                torch.cuda.Event(),
+                torch.cuda.current_stream(loss.device),
+            )
+            loss = loss.to("cpu", non_blocking=True)
+            arrived.record(stream)
+        self.waiting.append((loss.cpu(), arrived))
+
+    def pop(self, everything: bool) -> list[float]:
+        count = len(self.waiting) - (0 if everything else self.lag)
+        return [_read(*self.waiting.popleft()) for _ in range(count)]
+
+    def peek(self) -> list[float]:
+        return [_read(*entry) for entry in self.waiting]
+
+
+def _read(loss: Tensor, arrived: torch.cuda.Event | None) -> float:
+    if arrived is not None and not arrived.query():
+        arrived.synchronize()
+    return float(loss.numpy())
+
+
+@dataclass
+class BlowUpAlarm:
+    """Rings at the second loss in a row that is not finite, or far above the recent ones."""
+
+    first: float | None = None
+    mean: float = 0.0
+    deviation: float = 0.0
+    streak: int = 0
+
+    def rings(self, loss: float) -> bool:
+        finite = math.isfinite(loss)
+        if self.first is None:
+            if finite:
+                self.first = self.mean = loss
+            return False
+        # Spikes in a loss that is nearly zero are ordinary, so half the first loss is a floor.
+        limit = max(self.mean + 2 * abs(self.mean) + 4 * self.deviation, self.first / 2)
+        if finite and loss <= limit:
+            self.streak = 0
+            self.deviation += 0.1 * (abs(loss - self.mean) - self.deviation)
+            self.mean += 0.1 * (loss - self.mean)
+            return False
+        self.streak += 1
+        if self.streak < 2:
+            return False
+        self.streak, self.mean = 0, loss if finite else self.mean  # ring again only if it worsens
+        return True

@@ -1,0 +1,95 @@
+"""Watches an optimizer from outside: counts its real steps, and samples the ones asked for."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lrpilot.control.probe import Probe, choose_coordinates
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """Accelerate and Lightning wrap the optimizer that takes the steps."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
+
+
+class Sensor:
+    def __init__(self, optimizer: Optimizer, groups: int) -> None:
+        """It samples the first `groups` groups: later ones would change what the features mean."""
+        self.optimizer, self.groups = innermost(optimizer), groups
+        self.steps, self.armed, self.probe = 0, False, None
+        self.before: Tensor | None = None
+        self.gradients: Tensor | None = None
+        # A replayed CUDA graph calls no hook. It needs a tensor rate, so with one, and until an
+        # eager step is seen, every call of the scheduler is trusted to follow a step.
+        self.blind = torch.is_tensor(self.optimizer.param_groups[0]["lr"])
+        self._hook()
+
+    def _hook(self) -> None:
+        me = weakref.ref(self)  # a discarded scheduler must not live on in its optimizer
+
+        def before(*_: Any) -> None:
+            if (sensor := me()) is not None and not _capturing():
+                sensor.arm(sensor.armed)
+
+        def after(*_: Any) -> None:
+            if (sensor := me()) is not None:
+                sensor._stepped()
+
+        for handle in (
+            self.optimizer.register_step_pre_hook(before),
+            self.optimizer.register_step_post_hook(after),
+        ):
+            weakref.finalize(self, handle.remove)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._hook()
+
+    def _stepped(self) -> None:
+        self.blind = _capturing()
+        if not self.blind:
+            self.steps += 1
+            if self.armed:  # now, because many loops zero the gradients before the scheduler's turn
+                self.gradients = self._probe().gradients()
+
+    def take_steps(self) -> int:
+        """How many steps the optimizer has taken since the last call."""
+        steps, self.steps = max(self.steps, self.blind), 0
+        return int(steps)
+
+    def arm(self, armed: bool) -> None:
+        """Say whether the next step is to be sampled."""
+        self.armed, self.gradients = armed, None
+        self.before = self._probe().weights() if armed else None
+
+    def _probe(self) -> Probe:
+        groups = self.optimizer.param_groups[: self.groups]
+        everything = [p for group in groups for p in group["params"]]
+        params = [p for p in everything if p.requires_grad] or everything
+        # Accelerate swaps the parameters of a model that it moves.
+        if self.probe is None or everything[0] is not self.first:
+            picks, self.stands_for = choose_coordinates([p.shape for p in params])
+            self.probe = Probe([(params[position], index) for position, index in picks])
+            self.first: Tensor = everything[0]
+        return self.probe
+
+    def sample(self) -> np.ndarray:
+        """See `Reading.sample`. This waits for the device."""
+        probe = self._probe()
+        after = probe.weights()
+        before = after if self.before is None else self.before.to(after.device)
+        gradients = probe.gradients() if self.gradients is None else self.gradients
+        return torch.stack([before, after, gradients]).cpu().numpy()
+
+    def output_weight(self) -> np.ndarray:
+        return self._probe().tensors[-1].detach().float().flatten().cpu().numpy()
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,131 @@
+"""What several test files share: real trainer processes, and small controllers."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import psutil
+import torch
+
+from lrpilot import checkpoint
+from lrpilot.run.link import Link
+from lrpilot.run.settings import resolve
+from lrpilot.run.state import snapshot
+from main import build_model, build_optimizers
+
+ROOT = Path(__file__).parent.parent
+TINY = {"architecture": "mlp", "max_steps": 6, "update_freq": 3, "val_size": 100}
+TINY_FLAGS = "--architecture mlp --max-steps 6 --update-freq 3 --val-size 100 --test-episodes 2"
+
+
+def make(env_id="LRPilot-v0", **options):
+    return gymnasium.make(env_id, **{**TINY, **options})
+
+
+def make_vec(count, env_id="LRPilot-v0", **options):
+    return gymnasium.make_vec(env_id, count, **{**TINY, **options})
+
+
+def settings(**given):
+    args, problems = resolve({"workers": 1, "gpu_ids": (-1,), **given})
+    assert not problems
+    return args
+
+
+def lively_checkpoint(path, env_id, **given):
+    """An untrained controller whose actions depend strongly on what it observes."""
+    args = settings(env=env_id, **{**TINY, **given})
+    model = build_model(args)
+    with torch.no_grad():
+        model.actor.head.weight.mul_(60)
+    state = snapshot(args, model, build_optimizers(args, model), Link.alone(args).board)
+    checkpoint.save(state, path)
+    return path
+
+
+def run(command, cwd, timeout=240):
+    """`command` is a script of this checkout and its flags."""
+    script, *flags = command.split()
+    return subprocess.run(
+        [sys.executable, str(ROOT / script), *flags],
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        },
+    )
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def read_records(folder, kind):
+    lines = [
+        line for path in folder.glob("logs/*.jsonl") for line in path.read_text().split("\n")[:-1]
+    ]
+    return [record for record in map(json.loads, lines) if record["kind"] == kind]
+
+
+class Trainer:
+    """`python main.py FLAGS` in the background, in its own process group."""
+
+    def __init__(self, flags, cwd, launcher=()):
+        self.folder, self.output_path = cwd, cwd / "output.txt"
+        with self.output_path.open("w") as output:
+            command = [sys.executable, *launcher, str(ROOT / "main.py"), *flags.split()]
+            self.process = psutil.Popen(
+                command, cwd=cwd, stdout=output, stderr=output, start_new_session=True
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in [*self.process.children(recursive=True), self.process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self.output_path.read_text()
+
+    def agents(self):
+        found = {}
+        for child in self.process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                title = " ".join(child.cmdline()).strip()
+                if "Agent" in title:
+                    found[title] = child
+        return found
+
+    def records(self, kind):
+        return read_records(self.folder, kind)
+
+    def wait_for_updates(self, ranks):
+        def updated():
+            assert self.process.poll() is None, self.output
+            return {record["rank"] for record in self.records("update")} >= set(ranks)
+
+        wait_for(updated)
