@@ -7,6 +7,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
+from lrpilot.envs import PILOT
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.flags import FlagParser
 from lrpilot.run.settings import GROUPS, Settings
@@ -29,7 +30,10 @@ def build_model(args: Settings) -> ActorCritic:
     with trainer_modules_kept(), create_env(args.env, args) as env:
         (inputs,), actions = env.observation_space.shape or (), env.action_space
     torch.manual_seed(args.seed)
-    return MODELS[args.model](inputs, actions, args.hidden_size, args.workers).share_memory()
+    model = MODELS[args.model](inputs, actions, args.hidden_size, args.workers)
+    if args.env == PILOT:
+        model.actor.set_std(0.27)  # its actions compound, so a little noise explores a long way
+    return model.share_memory()
 
 
 def build_optimizers(args: Settings, model: ActorCritic) -> list[Optimizer]:

@@ -1,5 +1,7 @@
 """The actor-critics: the package's actor, and the critic that only training needs."""
 
+from typing import NamedTuple
+
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -7,6 +9,15 @@ from torch import Tensor, nn
 from lrpilot.control.actor import Actor, ActorSpec, mlp_encoder
 from lrpilot.control.stats import RunningStats
 from lrpilot.rl.rollout import Rollout
+
+
+class Replay(NamedTuple):
+    """A rollout under the current weights."""
+
+    log_probs: Tensor  # [T, N]
+    entropy: Tensor  # [T, N]
+    effort: Tensor  # [T, N]: the square of a continuous action's mean, before squashing
+    values: Tensor  # [T + 1, N]
 
 
 class ActorCritic(nn.Module):
@@ -33,12 +44,13 @@ class ActorCritic(nn.Module):
         self.critic.append(nn.Linear(hidden_size, 1))
         self.returns = RunningStats(1, writers)
 
-    def forward(self, rollout: Rollout) -> tuple[Tensor, Tensor, Tensor]:
-        """Replay a rollout: log probabilities and entropies [T, N], and values [T + 1, N]."""
+    def forward(self, rollout: Rollout) -> Replay:
         state = (rollout.state[0], rollout.state[1])
         outputs, memory = self.actor.unroll(rollout.inputs, state, rollout.fresh)
         values = self.critic(torch.cat([rollout.inputs, memory.detach()], dim=2))[..., 0]
-        return *self.actor.judge(outputs[:-1], rollout.choices), values
+        log_probs, entropy = self.actor.judge(outputs[:-1], rollout.choices)
+        effort = outputs[:-1].square().mean(dim=2) * (not self.actor.discrete)
+        return Replay(log_probs, entropy, effort, values)
 
     @torch.no_grad()
     def pull(self, shared: "ActorCritic") -> None:

@@ -47,7 +47,7 @@ class Agent:
     def collect(self, steps: int, whole_episodes: bool = False) -> Rollout | None:
         """Up to `steps` steps; None if there was none.
 
-        With `whole_episodes` an environment that ends stays out, and the rollout ends with the last.
+        With `whole_episodes` an environment that ends stays out, and the last ends the rollout.
         """
         start, inputs, fresh, records = torch.stack(self.state), [], [], []
         while True:
@@ -86,7 +86,7 @@ class Agent:
                 keep = torch.from_numpy(~self.fresh)[:, None]
                 self.state = (self.state[0] * keep, self.state[1] * keep)
             outputs, self.state = self.actor.step(inputs, self.state)
-        choices, valid = self.actor.choose(outputs, self.rng), ~self.over
+        choices, valid = self.actor.choose(outputs, self.rng, whole_episodes), ~self.over
         if self.rng is not None:
             self.seen.append(self.observations[valid])
         step: Any = self.env.step(self.actor.to_action(choices))

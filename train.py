@@ -1,6 +1,8 @@
 """One worker's loop: copy the weights, roll out, and push gradients into the shared model."""
 
 import copy
+import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,9 +16,11 @@ from lrpilot.rl.returns import discounted_returns, gae, group_advantages
 from lrpilot.rl.rollout import Rollout
 from lrpilot.run.link import Link
 from lrpilot.run.settings import Settings, discount_for
-from model import ActorCritic
+from model import ActorCritic, Replay
 from player_util import Agent
 from utils import ensure_shared_grads
+
+Apply = Callable[[dict[str, Tensor], Replay, Tensor], None]
 
 
 def train(
@@ -35,6 +39,8 @@ def train(
     env = create_vector_env(args.env, args, args.num_envs, use_device(args.gpu_of(rank)), grouped)
     model = copy.deepcopy(shared_model)
     player = Agent(model.actor, env, rng, link.episode, link.keep_training)
+    update = ppo_update if args.algo == "ppo" else a3c_update
+    apply = functools.partial(push, args, model, shared_model, optimizer, link)
     if not grouped:
         player.reset(rng.integers(2**62, size=args.num_envs).tolist())
 
@@ -49,8 +55,7 @@ def train(
         link.rollout(int(rollout.valid.sum()))
         for group in optimizer.param_groups:
             group["lr"] = args.lr * (1 - link.board.progress if args.anneal_lr else 1)
-        update = ppo_update if args.algo == "ppo" else a3c_update
-        returns = update(args, model, shared_model, optimizer, rollout, link, rng)
+        returns = update(args, model, rollout, apply, rng)
         observations = player.take_observations()
         if not args.load_rms_data:
             shared_model.actor.normaliser.update(link.slot, observations)
@@ -81,55 +86,37 @@ def estimate(
 
 
 def a3c_update(
-    args: Settings,
-    model: ActorCritic,
-    shared_model: ActorCritic,
-    optimizer: Optimizer,
-    rollout: Rollout,
-    link: Link,
-    rng: np.random.Generator,
+    args: Settings, model: ActorCritic, rollout: Rollout, apply: Apply, rng: np.random.Generator
 ) -> Tensor:
-    log_probs, entropy, values = model(rollout)
-    advantages, returns = estimate(args, model, rollout, values.detach())
-    log_probs, entropy, values, advantages = (
-        x[rollout.valid] for x in (log_probs, entropy, values[:-1], advantages)
-    )
+    replay, valid = model(rollout), rollout.valid
+    advantages, returns = estimate(args, model, rollout, replay.values.detach())
+    values, advantages = replay.values[:-1][valid], advantages[valid]
     targets = values.detach() + advantages
-    terms = a3c_terms(log_probs, values, advantages, targets)
-    terms |= {"entropy": entropy.mean(), "explained_variance": explained_variance(values, targets)}
-    push(args, model, shared_model, optimizer, terms, link)
+    terms = a3c_terms(replay.log_probs[valid], values, advantages, targets)
+    apply(terms | {"explained_variance": explained_variance(values, targets)}, replay, valid)
     return returns
 
 
 def ppo_update(
-    args: Settings,
-    model: ActorCritic,
-    shared_model: ActorCritic,
-    optimizer: Optimizer,
-    rollout: Rollout,
-    link: Link,
-    rng: np.random.Generator,
+    args: Settings, model: ActorCritic, rollout: Rollout, apply: Apply, rng: np.random.Generator
 ) -> Tensor:
     with torch.no_grad():
-        old_log_probs, _, old_values = model(rollout)
-    advantages, returns = estimate(args, model, rollout, old_values)
-    old_values, valid = old_values[:-1], rollout.valid
+        old = model(rollout)
+    advantages, returns = estimate(args, model, rollout, old.values)
+    old_values, valid = old.values[:-1], rollout.valid
     targets = old_values + advantages
     explained = explained_variance(old_values[valid], targets[valid])
+    fixed = torch.stack([advantages, targets, old.log_probs, old_values])  # [4, T, N]
     columns = valid.any(dim=0).nonzero()[:, 0].numpy()
     for _ in range(args.ppo_epochs):
         for part in np.array_split(rng.permutation(columns), min(args.minibatches, len(columns))):
             index = torch.from_numpy(part)
             batch = rollout.columns(index)
-            model.pull(shared_model)
-            log_probs, entropy, values = model(batch)
-            new = (x[batch.valid] for x in (log_probs, values[:-1]))
-            old = (
-                x[:, index][batch.valid] for x in (advantages, targets, old_log_probs, old_values)
-            )
-            terms = ppo_terms(*new, *old, args.clip_coef)  # type: ignore[call-arg]
-            terms |= {"entropy": entropy[batch.valid].mean(), "explained_variance": explained}
-            push(args, model, shared_model, optimizer, terms, link)
+            new = model(batch)
+            log_probs, values = new.log_probs[batch.valid], new.values[:-1][batch.valid]
+            earlier = fixed[:, :, index][:, batch.valid]
+            terms = ppo_terms(log_probs, values, *earlier, clip=args.clip_coef)  # type: ignore[misc]
+            apply(terms | {"explained_variance": explained}, new, batch.valid)
     return returns
 
 
@@ -138,13 +125,16 @@ def push(
     model: ActorCritic,
     shared_model: ActorCritic,
     optimizer: Optimizer,
-    terms: dict[str, Tensor],
     link: Link,
+    terms: dict[str, Tensor],
+    replay: Replay,
+    valid: Tensor,
 ) -> None:
     """One lock-free step of the shared model. A gradient that is not finite never gets there."""
+    terms = terms | {"entropy": replay.entropy[valid].mean(), "effort": replay.effort[valid].mean()}
     loss = terms["policy_loss"] + args.value_coef * terms["value_loss"]
     model.zero_grad()
-    (loss - args.entropy_coef * terms["entropy"]).backward()
+    (loss - args.entropy_coef * terms["entropy"] + args.effort_coef * terms["effort"]).backward()
     limit = args.max_grad_norm or float("inf")
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=True)
     if not norm.isfinite():
@@ -152,5 +142,7 @@ def push(
         return
     ensure_shared_grads(model, shared_model)
     optimizer.step()
+    if args.algo == "ppo":  # its next minibatch comes before the loop's next copy
+        model.pull(shared_model)
     metrics = {name: value.item() for name, value in terms.items()}
     link.update(metrics | {"grad_norm": norm.item(), "lr": optimizer.param_groups[0]["lr"]})

@@ -49,12 +49,12 @@ class Recorder(gym.vector.VectorWrapper):
 def update_policy(model: A3C_MLP, optimizer: torch.optim.Optimizer, rollout: Rollout) -> None:
     valid, ends = rollout.valid, (rollout.terminated, rollout.truncated)
     with torch.no_grad():
-        log_probs, _, values = model(rollout)
+        log_probs, _, _, values = model(rollout)
     advantages = gae(REWARD_SCALE * rollout.rewards, values, *ends, gamma=0.95, tau=0.95)
     advantages, old_log_probs, old_values = advantages[valid], log_probs[valid], values[:-1][valid]
     fixed = (advantages, old_values + advantages, old_log_probs, old_values)
     for _ in range(6):
-        log_probs, _, values = model(rollout)
+        log_probs, _, _, values = model(rollout)
         terms = ppo_terms(log_probs[valid], values[:-1][valid], *fixed, clip=0.2)
         optimizer.zero_grad()
         (terms["policy_loss"] + terms["value_loss"]).backward()

@@ -1,10 +1,18 @@
-"""Writes a file whole or not at all."""
+"""Writing and reading files in ways that a kill, a full disk or a second run cannot spoil."""
 
 import contextlib
+import json
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import filelock
 
 from lrpilot.errors import UserError
+
+_CURE = "Free some space, or make the folder writable."
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -24,7 +32,49 @@ def write_atomically(path: Path, content: bytes) -> None:
         with contextlib.suppress(OSError):
             temporary.unlink()
         kept = " The earlier file is intact." if os.path.isfile(path) else ""  # noqa: PTH113
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}.{kept} Free some space, or make the folder "
-            "writable."
-        ) from error
+        raise UserError(f"Cannot write {path}: {error.strerror}.{kept} {_CURE}") from error
+
+
+def append_lines(path: Path, text: str) -> None:
+    """Starts a new line first if a kill or a full disk cut the last one off."""
+    try:
+        with path.open("a+b") as file:
+            size = file.tell()
+            file.seek(max(0, size - 1))
+            cut_off = size > 0 and file.read(1) != b"\n"
+            file.write(b"\n" * cut_off + text.encode(errors="replace"))
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. {_CURE}") from error
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The objects of a JSON Lines file, less any line that was cut off."""
+    records = []
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    records.append(json.loads(line))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    return [record for record in records if isinstance(record, dict)]
+
+
+@contextlib.contextmanager
+def claim_folder(lock: Path, flag: str) -> Iterator[None]:
+    """Keeps other runs out. The operating system frees the lock when the process dies."""
+    with contextlib.ExitStack() as held:
+        try:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=lock.parent).close()
+            held.enter_context(filelock.FileLock(lock, timeout=0))
+        except filelock.Timeout:
+            raise UserError(
+                f"Another run is writing to {lock.parent}. Stop it, or choose another {flag}."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {lock.parent}: {error.strerror}. Nothing was changed. Choose "
+                f"another {flag}."
+            ) from error
+        yield

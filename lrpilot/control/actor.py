@@ -109,14 +109,27 @@ class Actor(nn.Module):
     def std(self) -> Tensor:
         return MIN_STD + nn.functional.softplus(self.noise)
 
-    def choose(self, outputs: Tensor, rng: np.random.Generator | None = None) -> np.ndarray:
-        """Sample from the policy, or without `rng` take its mode."""
+    @torch.no_grad()
+    def set_std(self, std: float) -> None:
+        self.noise.fill_(math.log(math.expm1(std - MIN_STD)))
+
+    def choose(
+        self, outputs: Tensor, rng: np.random.Generator | None = None, mirrored: bool = False
+    ) -> np.ndarray:
+        """Sample from the policy, or without `rng` take its mode.
+
+        `mirrored` gives odd rows the opposite noise of their neighbours. Between two such episodes
+        of one seed, the harm that any noise does cancels, and its direction is left to learn from.
+        """
         values = outputs.numpy()
         if self.discrete:
             return (values if rng is None else values + rng.gumbel(size=values.shape)).argmax(1)
         if rng is None:
             return values
-        return values + self.std.detach().numpy() * rng.standard_normal(values.shape, np.float32)
+        noise = rng.standard_normal(values.shape, np.float32)
+        if mirrored:
+            noise[1::2] = -noise[:-1:2]
+        return values + self.std.detach().numpy() * noise
 
     def to_action(self, choice: np.ndarray) -> np.ndarray:
         """Squash a continuous choice into the action's bounds."""

@@ -50,11 +50,16 @@ def _die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _child_main(target: Callable[..., None], arguments: tuple, link: Link, threads: int) -> None:
+def become_child(threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     _die_with_parent()
     torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # a dead unit's moments decay into them, and they are slow
+
+
+def _child_main(target: Callable[..., None], arguments: tuple, link: Link, threads: int) -> None:
+    become_child(threads)
     try:
         target(*arguments, link=link)
     except BaseException as error:

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from lrpilot.errors import UserError
+from lrpilot.files import append_lines
 from lrpilot.loggers import Loggers
 from lrpilot.run.link import Board
 from lrpilot.run.settings import Settings
@@ -63,16 +65,12 @@ class Journal:
         if not (self.writes and text):
             return
         try:
-            with path.open("a+b") as file:
-                size = file.tell()
-                file.seek(max(0, size - 1))
-                cut_off = size > 0 and file.read(1) != b"\n"  # by a kill or a full disk
-                file.write(b"\n" * cut_off + text.encode(errors="replace"))
+            append_lines(path, text)
             self.failing.discard(path)
-        except OSError as error:
+        except UserError as error:
             if path not in self.failing:
                 self.failing.add(path)
-                self.line.say(f"Cannot write {path}: {error.strerror}. Training goes on.", "red")
+                self.line.say(f"{error} Training goes on.", "red")
 
     def show_progress(self) -> None:
         board, spent = self.board, self.board.spent()

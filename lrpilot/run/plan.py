@@ -1,16 +1,14 @@
 """Decides what a run starts from and where it may write, before anything is spawned or changed."""
 
 import contextlib
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from lrpilot import checkpoint
 from lrpilot.errors import UserError
 from lrpilot.fields import flag_name
+from lrpilot.files import claim_folder
 from lrpilot.loggers import missing_extras
 from lrpilot.run.cluster import Cluster
 from lrpilot.run.machine import gpu_problems
@@ -76,27 +74,13 @@ def _misfits(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
 
 
 def _claim_folders(args: Settings, held: contextlib.ExitStack, create: bool) -> None:
-    """The operating system holds these locks, and frees them when the process dies."""
     locks = {
         "--save-model-dir": Path(args.save_model_dir, ".lock"),
         "--log-dir": Path(args.log_dir, f".{args.name}.lock"),
     }
     for flag, path in locks.items():
-        try:
-            if not create and not path.parent.exists():
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-            held.enter_context(filelock.FileLock(path, timeout=0))
-        except filelock.Timeout:
-            raise UserError(
-                f"Another run is writing to {path.parent}. Stop it, or choose another {flag}."
-            ) from None
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {path.parent}: {error.strerror}. Nothing was changed. Choose "
-                f"another {flag}."
-            ) from error
+        if create or path.parent.exists():
+            held.enter_context(claim_folder(path, flag))
     in_place = args.load and args.load_path.resolve() == args.latest_path.resolve()
     existing = [path for path in (args.latest_path, args.best_path) if path.exists()]
     if existing and not in_place and not args.overwrite:

@@ -92,7 +92,14 @@ class Learning:
     )
     gae: bool = option(True, "generalised advantage estimation; off is plain discounted returns")
     tau: float = option(0.95, "GAE's lambda", FRACTION)
-    entropy_coef: float = option(0.003, "weight of the entropy bonus", NOT_NEGATIVE)
+    entropy_coef: float = option(
+        None, "weight of the entropy bonus (default: 0 / 0.003)", NOT_NEGATIVE
+    )
+    effort_coef: float = option(
+        None,
+        "weight of the squared mean of a continuous action, against zigzags (default: 0.01 / 0.001)",
+        NOT_NEGATIVE,
+    )
     value_coef: float = option(0.5, "weight of the value loss", NOT_NEGATIVE)
     rew_clip: float = option(0.0, "learn from rewards clipped to +/- this; 0 is off", NOT_NEGATIVE)
     max_grad_norm: float = option(0.5, "clip gradients to this norm; 0 is off", NOT_NEGATIVE)
@@ -218,6 +225,8 @@ def _defaults(args: Settings) -> dict[str, Any]:
         else 32,
         "lr": 1e-4 if args.fine_tunes else 1e-3,
         "gamma": 1.0 if pilot else None,  # others: see `discount_for`
+        "entropy_coef": 0.0 if pilot else 0.003,
+        "effort_coef": 0.01 if pilot else 0.001,
         "test_interval": 60.0 if ours else 5.0,
         "test_episodes": trainee_tests if ours else 20,
     }
@@ -233,9 +242,7 @@ def _conflicts(args: Settings) -> list[str]:
     if args.group_size > 1 and args.env != PILOT:
         problems.append(f"--group-size is only for {PILOT}; leave it out.")
     elif args.group_size > 1 and args.group_size % args.num_envs:
-        problems.append(
-            f"--group-size is {args.group_size}; it must be a multiple of --num-envs, {args.num_envs}."
-        )
+        problems.append(f"--group-size is {args.group_size}; it must be a multiple of --num-envs.")
     if args.anneal_lr and not args.max_episodes and args.max_time == float("inf"):
         problems.append("--anneal-lr needs an end; give --max-episodes or a finite --max-time.")
     return problems

@@ -1,0 +1,72 @@
+"""The flags of `lrpilot compare`, and the task that they describe."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from lrpilot.envs.options import TaskOptions
+from lrpilot.envs.tasks import find_device, make_task
+from lrpilot.errors import UserError
+from lrpilot.fields import COUNT, POSITIVE, WHOLE, option, take
+from lrpilot.trainees.task import Task
+from lrpilot.trainees.user_code import load_function
+
+SCHEDULES = ("linear", "constant", "step", "cosine", "onecycle", "plateau")
+PACKAGES = {"schedule-free": "schedulefree", "prodigy": "prodigyopt"}
+CONTROLLERS = ("pilot", "untrained", "replay")
+METHODS = (*CONTROLLERS, *SCHEDULES, *PACKAGES)
+ADAM_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
+SGD_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0)
+_RATES = (lambda rates: all(map(POSITIVE[0], rates)), "numbers above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(TaskOptions):
+    """The training run"""
+
+    steps: int = option(300, "optimizer steps in a run", COUNT)
+    task: str | None = option(
+        None, "module:function that makes a Task from a device, in place of the flags above"
+    )
+    checkpoint: str | None = option(None, "the controller (default: the shipped one)")
+    device: str = option("cpu", "cpu, cuda or cuda:N")
+
+    def build(self) -> Task:
+        return _build(self)
+
+
+@functools.cache
+def _build(job: Job) -> Task:
+    device = find_device(job.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if job.task is None:
+        return make_task(take(TaskOptions, vars(job)), device, job.steps, 1)
+    task = load_function(job.task)(device)
+    if not isinstance(task, Task):
+        raise UserError(f"{job.task} must return a lrpilot.trainees.task.Task, not {task!r}.")
+    return task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The comparison"""
+
+    methods: tuple[str, ...] | None = option(
+        None,
+        f"any of {', '.join(METHODS)} (default: all that are installed)",
+        (lambda names: set(names) <= set(METHODS), "among " + ", ".join(METHODS)),
+        nargs="+",
+    )
+    rates: tuple[float, ...] | None = option(
+        None, "the sweep (default: seven, 3e-5 to 3e-2; 1e-3 to 1 for SGD)", _RATES, nargs="+"
+    )
+    built_with: tuple[float, ...] = option(
+        (1e-3,), "rates to build the controller's optimizer with; a row each", _RATES, nargs="+"
+    )
+    seeds: int = option(3, "paired seeds", COUNT)
+    first_seed: int = option(0, "the first of them", WHOLE)
+    workers: int | None = option(None, "processes (default: as many as fit the machine)", COUNT)
+    out: str = option("comparison", "the folder for results; a second command resumes from it")
+    overwrite: bool = option(False, "discard the runs that are in --out", action="store_true")

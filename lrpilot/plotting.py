@@ -1,0 +1,24 @@
+"""Figures that need no display and leave pyplot's global state alone."""
+
+import io
+from typing import Any
+
+from matplotlib.figure import Figure
+
+ACCENT = "#d1495b"
+PALETTE = ("#00798c", "#edae49", "#30638e", "#8d96a3", "#66a182", "#7b5ea7", "#a3714f", "#2e4057")
+
+
+def new_figure(columns: int, width: float, height: float) -> tuple[Figure, list[Any]]:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    panels = list(figure.subplots(1, columns, squeeze=False)[0])
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+    return figure, panels
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, dpi=110)
+    return buffer.getvalue()

@@ -1,0 +1,143 @@
+"""`lrpilot report`: a training run as one HTML page that needs no other file and no network."""
+
+import base64
+import html
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lrpilot.errors import UserError, refuse
+from lrpilot.fields import option, take
+from lrpilot.files import read_records, write_atomically
+from lrpilot.flags import FlagParser
+from lrpilot.plotting import ACCENT, PALETTE, new_figure, render
+from lrpilot.terminal import clock
+
+Records = list[dict[str, Any]]
+# The kind of record, its key, the chart's title, and how to read it.
+_CHARTS = (
+    ("test", "reward_mean", "Test score", "Fixed seeds, no noise. The best one is saved."),
+    ("episode", "reward", "Training reward", "With exploration noise, so lower than the test's."),
+    ("test", "val_loss_mean", "Test: final validation loss", "The trainee's, on the fixed seeds."),
+    ("episode", "val_loss", "Training: final validation loss", "The trainee's, in each episode."),
+    ("update", "entropy", "Entropy", "How much the policy explores."),
+    ("update", "explained_variance", "Explained variance", "1 is a perfect critic."),
+    ("update", "value_loss", "Value loss", "In standard deviations of the return, squared."),
+    ("update", "grad_norm", "Gradient norm", "Before clipping."),
+    ("update", "approx_kl", "Approximate KL", "How far PPO moves the policy in a rollout."),
+    ("update", "clip_fraction", "Clip fraction", "The share of steps that PPO clips."),
+)
+_POINTS = 60
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1100px; margin: 2em auto;
+       padding: 0 1em }
+.facts, .charts { display: grid; gap: 1em; margin: 1.5em 0 }
+.facts { grid-template-columns: repeat(auto-fit, minmax(130px, 1fr)) }
+.facts div { background: #f3f5f7; border-radius: 6px; padding: .6em 1em }
+.facts b { display: block; font-size: 1.4em }
+.charts { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
+figure { margin: 0 } img { width: 100% } figcaption span, td:first-child { color: #667 }
+td { padding: .1em 1.5em .1em 0; vertical-align: top; white-space: pre-wrap }
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The page"""
+
+    out: str | None = option(
+        None, "the file to write (default: ENV_report.html beside the metrics)"
+    )
+
+
+def _last_run(path: Path) -> dict[str, Records]:
+    """By kind. A file can hold several runs; the last goes back to its start from nothing."""
+    kinds: dict[str, Records] = defaultdict(list)
+    for record in read_records(path):
+        if record.get("kind") == "start" and not record.get("resumed"):
+            kinds.clear()
+        if isinstance(record.get("episodes"), int) and "time" in record:
+            kinds[str(record.get("kind"))].append(record)
+    if not kinds["start"]:
+        raise UserError(f"{path} is not a metrics file. Give the trainer's ENV_metrics.jsonl.")
+    return kinds
+
+
+def _chart(records: Records, key: str, title: str, caption: str) -> str:
+    points = sorted((r["episodes"], r[key]) for r in records if isinstance(r.get(key), int | float))
+    if not points:
+        return ""
+    data, (figure, (panel,)) = np.array(points, dtype=float), new_figure(1, 5.4, 2.8)
+    if len(data) > 2 * _POINTS:
+        parts = np.array_split(data, _POINTS)
+        x = [part[:, 0].mean() for part in parts]
+        low, middle, high = np.array([np.percentile(p[:, 1], (25, 50, 75)) for p in parts]).T
+        panel.fill_between(x, low, high, color=PALETTE[0], alpha=0.2, linewidth=0)
+        panel.plot(x, middle, color=PALETTE[0])
+        caption += " Median and middle half."
+    else:
+        panel.plot(*data.T, color=PALETTE[0], marker="o", markersize=3)
+    if saved := [r for r in records if r.get("best") and r.get(key) is not None]:
+        panel.plot(saved[-1]["episodes"], saved[-1][key], "*", color=ACCENT, markersize=13)
+    panel.set_xlabel("episodes")
+    image = base64.b64encode(render(figure, "svg")).decode()
+    return (
+        f"<figure><figcaption><b>{title}</b><br><span>{caption}</span></figcaption>"
+        f'<img alt="{title}" src="data:image/svg+xml;base64,{image}"></figure>'
+    )
+
+
+def _table(rows: list[tuple[Any, Any]]) -> str:
+    cells = ("".join(f"<td>{html.escape(str(cell))}</td>" for cell in row) for row in rows)
+    return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
+
+
+def page(kinds: dict[str, Records]) -> str:
+    settings = kinds["start"][-1].get("settings", {})
+    last = max(
+        (record for records in kinds.values() for record in records), key=lambda r: r["time"]
+    )
+    scores = [test["reward_mean"] for test in kinds["test"] if test.get("best")]
+    facts = {
+        "best test score": f"{scores[-1]:.4g}" if scores else "none yet",
+        "episodes": f"{last['episodes']:,}",
+        "updates": f"{last.get('updates', 0):,}",
+        "time": clock(last["time"]),
+        "resumes": sum(bool(start.get("resumed")) for start in kinds["start"]),
+        "events": len(kinds["event"]),
+    }
+    title = html.escape(f"lrpilot: {settings.get('env')}, {settings.get('algo')}")
+    events = [(clock(event["time"]), event.get("message")) for event in kinds["event"]]
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        f'<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><div class="facts">'
+        + "".join(f"<div><b>{value}</b>{name}</div>" for name, value in facts.items())
+        + '</div><div class="charts">'
+        + "".join(_chart(kinds[kind], *rest) for kind, *rest in _CHARTS)
+        + "</div>"
+        + (f"<h2>Events</h2>{_table(events)}" if events else "")
+        + f"<details><summary>Settings</summary>{_table(sorted(settings.items()))}</details></html>"
+    )
+
+
+def main() -> None:
+    parser = FlagParser("Draw a training run as one self-contained HTML page.", Report)
+    parser.add_positional("metrics", "an ENV_metrics.jsonl, or the log folder that holds one")
+    given, problems = parser.read()
+    refuse(problems)
+    path = Path(given["metrics"])
+    if path.is_dir():
+        found = sorted(path.glob("*_metrics.jsonl"))
+        if len(found) != 1:
+            raise UserError(f"{path} holds {len(found)} files named ENV_metrics.jsonl. Name one.")
+        path = found[0]
+    beside = path.with_name(path.stem.removesuffix("_metrics") + "_report.html")
+    out = Path(take(Report, given).out or beside)
+    if out.suffix not in (".html", ".htm"):
+        raise UserError(f"--out is {str(out)!r}; it must be an .html file.")
+    write_atomically(out, page(_last_run(path)).encode(errors="replace"))
+    print(f"Wrote {out}")
