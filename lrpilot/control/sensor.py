@@ -28,6 +28,7 @@ class Sensor:
         # A replayed CUDA graph calls no hook. It needs a tensor rate, so with one, and until an
         # eager step is seen, every call of the scheduler is trusted to follow a step.
         self.blind = torch.is_tensor(self.optimizer.param_groups[0]["lr"])
+        self._probe().weights()  # sends the indices to the device now, and not mid-run
         self._hook()
 
     def _hook(self) -> None:

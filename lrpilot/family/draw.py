@@ -17,7 +17,7 @@ from lrpilot.trainees.examples import Examples, TaskData
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.task import OptimizerSpec, Task
 
-SHORTEST, LONGEST = 50, 1500
+SHORTEST, LONGEST = 50, 2400
 
 
 @dataclasses.dataclass
@@ -38,8 +38,8 @@ def _pick(rng: np.random.Generator, *choices: Any) -> Any:
 def _mlp(rng: np.random.Generator) -> _Design:
     images = functools.partial(problems.images, side=_pick(rng, 7, 10))
     problem = _pick(rng, images, images, problems.classification, problems.regression)(rng)
-    width, depth = _pick(rng, 32, 48, 64, 64, 96, 128, 192, 256), int(rng.integers(1, 7))
-    depth = min(depth, 2 + 70_000 // width**2)
+    width, depth = _pick(rng, 32, 48, 64, 64, 96, 128, 192, 256, 384), int(rng.integers(1, 7))
+    depth = min(depth, 2 + 100_000 // width**2)
     norm = _pick(rng, "none", "none", "batch", "batch", "layer")
     activation, residual = _pick(rng, "relu", "relu", "relu", "gelu", "tanh"), rng.random() < 0.4
     sizes = (problem.x[0].numel(), problem.outputs, width, depth)
@@ -50,15 +50,15 @@ def _mlp(rng: np.random.Generator) -> _Design:
 
 
 def _convnet(rng: np.random.Generator) -> _Design:
-    width, stages = _pick(rng, 8, 16), _pick(rng, 2, 3)
+    width, stages = _pick(rng, 8, 16, 16, 32), _pick(rng, 2, 3)
     norm, residual = rng.random() < 0.7, rng.random() < 0.5
     build = functools.partial(networks.convnet, 10, width, stages, norm, residual)
     name = f"{'residual ' * residual}convnet {stages}x{width} ({'batch' if norm else 'none'} norm)"
-    return _Design(name, problems.images(rng, 8), build, _pick(rng, 16, 32), norm)
+    return _Design(name, problems.images(rng, 8), build, _pick(rng, 16, 32, 32, 64), norm)
 
 
 def _transformer(rng: np.random.Generator) -> _Design:
-    length, width, depth = _pick(rng, 8, 16), _pick(rng, 16, 32, 48, 64), _pick(rng, 1, 1, 2)
+    length, width, depth = _pick(rng, 8, 16, 24), _pick(rng, 16, 32, 64, 96), _pick(rng, 1, 2, 2)
     problem, norm_first = problems.sequences(rng, length), rng.random() < 0.7
     sizes = (problem.outputs, length, width, depth)
     build = functools.partial(networks.transformer, *sizes, norm_first, _pick(rng, 0.02, 0.2, 1.0))
@@ -72,12 +72,16 @@ def _optimizer(rng: np.random.Generator) -> OptimizerSpec:
     return OptimizerSpec(name, decay, momentum, _pick(rng, 0.999, 0.999, 0.99, 0.95))
 
 
-def _scaled(build: Callable[[], nn.Sequential], body: float, head: float) -> nn.Sequential:
+def _scaled(
+    build: Callable[[], nn.Sequential], body: float, head: float, bulk: float
+) -> nn.Sequential:
     model = build()
     with torch.no_grad():
-        for layer in model.modules():
+        for layer in list(model.modules()):
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 layer.weight.mul_(head if layer is model[-1] else body)
+                if bulk and layer is not model[-1]:
+                    networks.add_bulk(layer, bulk)
     return model
 
 
@@ -112,17 +116,19 @@ def _partly_trained(rng: np.random.Generator, task: Task, rate: float) -> Callab
 
 def draw_task(seed: int, device: torch.device) -> Task:
     rng = np.random.default_rng(seed)
-    design = _pick(rng, *[_mlp] * 7, _convnet, _transformer, _transformer)(rng)
+    design = _pick(rng, *[_mlp] * 7, *[_convnet] * 2, *[_transformer] * 2)(rng)
     problem, optimizer = design.problem, _optimizer(rng)
     # Under normalisation the weights' scale moves the best rate without changing the function.
     scale = log_uniform(rng, 0.15, 5.0) if design.normalised else log_uniform(rng, 0.6, 2.5)
     head = _pick(rng, 1.0, 1.0, 1.0, 1.0, 2.0, 0.3, 0.01)
-    short = design.costly and rng.random() < 0.8
+    short = design.costly and rng.random() < 0.85
     steps = round(log_uniform(rng, SHORTEST, 400 if short else LONGEST))
     noise = _pick(rng, 0.0, 0.0, 0.0, 0.1, 0.3)
+    fresh = rng.random() < 0.75
+    bulk = log_uniform(rng, 1, 5 if fresh else 30) * (rng.random() < (0.2 if fresh else 0.6))
     task = Task(
         name=f"{design.name} on {problem.name}",
-        build=functools.partial(_scaled, design.build, scale, head),
+        build=functools.partial(_scaled, design.build, scale, head, bulk),
         data=_data(rng, problem, slice(None), noise, device),
         optimizer=optimizer,
         batch_size=design.batch_size,
@@ -131,7 +137,7 @@ def draw_task(seed: int, device: torch.device) -> Task:
         # Large models want rates far nearer to the scheduler's start than these small ones do.
         start_level=START_LEVEL * log_uniform(rng, 0.5, 300 if optimizer.adaptive else 1000),
     )
-    if rng.random() < 0.75:
+    if fresh:
         return task
     # Fine-tuning sees less data than pre-training did, so a high rate has something to destroy.
     examples = math.ceil(log_uniform(rng, 0.1, 1.0) * min(1500, len(task.data.train) // 3))

@@ -8,6 +8,32 @@ from torch import Tensor, nn
 ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "tanh": nn.Tanh}
 
 
+class _BulkyLinear(nn.Linear):
+    bulk: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.weight - self.bulk, self.bias)
+
+
+class _BulkyConv(nn.Conv2d):
+    bulk: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight - self.bulk, self.bias)
+
+
+def add_bulk(layer: nn.Linear | nn.Conv2d, factor: float) -> None:
+    """Enlarge the weights with noise that the layer subtracts again.
+
+    In very wide and in pretrained networks most of a weight's norm has little to do with the task,
+    so a step that is tiny beside the weights still changes the outputs. This gives a small network
+    the same trait.
+    """
+    layer.register_buffer("bulk", factor * layer.weight.std() * torch.randn_like(layer.weight))
+    layer.weight.add_(layer.bulk)  # type: ignore[arg-type]
+    layer.__class__ = _BulkyLinear if isinstance(layer, nn.Linear) else _BulkyConv
+
+
 class Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         return input + super().forward(input)
@@ -37,7 +63,7 @@ def convnet(outputs: int, width: int, stages: int, norm: bool, residual: bool) -
     for stage in range(stages):
         layers += layer(channels, width << stage, stride=2)
         channels = width << stage
-        if residual and stage < 2:
+        if residual:
             layers.append(Residual(*layer(channels, channels, stride=1)))
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * (8 >> stages) ** 2, outputs))
 
