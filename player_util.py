@@ -49,7 +49,8 @@ class Agent:
 
         With `whole_episodes` an environment that ends stays out, and the last ends the rollout.
         """
-        start, inputs, fresh, records = torch.stack(self.state), [], [], []
+        start, inputs, fresh = torch.stack(self.state), [], []
+        records: list[tuple[np.ndarray, ...]] = []
         while True:
             inputs.append(self.actor.normalise(self.observations))
             fresh.append(self.fresh)

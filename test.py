@@ -1,12 +1,12 @@
 """Evaluates a controller: as the run's test process, or as `python test.py CHECKPOINT`."""
 
 import json
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import VectorEnv
 from setproctitle import setproctitle
 from torch.optim import Optimizer
@@ -43,9 +43,9 @@ def evaluate(
     for first in range(0, len(seeds), env.num_envs):
         if player.play(seeds[first : first + env.num_envs], LONGEST_EPISODE) is None:
             return None
-    means = {key: statistics.fmean(r[key] for r in records if key in r) for key in records[0]}
+    means = {key: float(np.mean([r[key] for r in records if key in r])) for key in records[0]}
     rewards = [record["reward"] for record in records]
-    summary = {"reward_mean": means.pop("reward"), "reward_std": statistics.pstdev(rewards)}
+    summary = {"reward_mean": means.pop("reward"), "reward_std": float(np.std(rewards))}
     return summary | {f"{key}_mean": value for key, value in means.items()} | {"rewards": rewards}
 
 

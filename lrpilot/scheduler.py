@@ -54,7 +54,7 @@ class PilotLR(LRScheduler):
         back_off: bool = True,
         process_group: Any = None,
     ) -> None:
-        if isinstance(total_steps, float) and total_steps.is_integer():
+        if isinstance(total_steps, float) and total_steps % 1 == 0:
             total_steps = int(total_steps)
         for name, value, check in (
             ("total_steps", total_steps, COUNT),

@@ -43,6 +43,7 @@ def lively_checkpoint(path, env_id, **given):
     model = build_model(args)
     with torch.no_grad():
         model.actor.head.weight.mul_(60)
+        model.actor.head.bias[2:] = -100  # never the discrete action that keeps the rate
     state = snapshot(args, model, build_optimizers(args, model), Link.alone(args).board)
     checkpoint.save(state, path)
     return path

@@ -2,6 +2,7 @@ import math
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 import torch
 import torchvision
@@ -11,6 +12,7 @@ from support import make, make_vec
 from lrpilot.envs import CONTINUOUS, DISCRETE, ENV_IDS, PILOT
 from lrpilot.errors import UserError
 from lrpilot.family import draw_task
+from lrpilot.trainees.architectures import find_builder
 from lrpilot.trainees.examples import AUGMENTATIONS, BatchOrder, Examples
 
 KEEP = {PILOT: [0.0], DISCRETE: 2, CONTINUOUS: [1.0]}
@@ -65,13 +67,21 @@ def test_architectures(architecture):
     assert not info["diverged"]
 
 
+def precise_resnet18(shape, classes):
+    """In float32, a ReLU that rounds the other way soon sends two runs apart."""
+    model = find_builder("resnet18")(shape, classes).double()
+    model.register_forward_pre_hook(lambda module, x: x[0].double())
+    return model
+
+
 @pytest.mark.parametrize("env_id", [PILOT, DISCRETE])
 def test_fast_and_stock_resnet18_give_the_same_features(env_id):
-    # SGD at a low rate: Adam's first steps turn rounding in a tiny gradient into a full step.
-    options = {"architecture": "resnet18", "max_steps": 3, "update_freq": 2, "val_size": 20}
-    options |= {"trainee_optimizer": "sgd", "initial_lr": 1e-4, "weight_decay": 0.1}
+    options = {"architecture": "test_envs:precise_resnet18", "max_steps": 3, "update_freq": 1}
+    options |= {"val_size": 20, "batch_size": 16, "initial_lr": 1e-3}
     fast, stock = (make(env_id, fast=fast, **options) for fast in (True, False))
-    np.testing.assert_allclose(play(fast, KEEP[env_id])[0], play(stock, KEEP[env_id])[0], atol=0.05)
+    observations = [play(env, KEEP[env_id])[0] for env in (fast, stock)]
+    assert "SmallMapConv" in repr(trainee(fast).model)
+    np.testing.assert_allclose(*observations, rtol=1e-3, atol=1e-3)
     torchvision.models.resnet18(num_classes=10).load_state_dict(fast.unwrapped.trainee_state_dict())
 
 
@@ -218,8 +228,6 @@ def test_environments_share_one_copy_of_the_data():
 
 
 def test_memory_is_level_over_200_resets():
-    import psutil
-
     env = gymnasium.make(PILOT, architecture="lenet5", max_steps=1, update_freq=1, val_size=20)
     sizes = []
     for seed in range(220):

@@ -17,6 +17,7 @@ from lrpilot.run.link import Link
 from main import build_model, build_optimizers
 from model import A3C_CONV, A3C_MLP
 from player_util import Agent
+from test import evaluate
 from train import estimate, train
 
 
@@ -147,16 +148,15 @@ for name, options in {
     gymnasium.register(f"Recall{name}-v0", Recall, kwargs=options, disable_env_checker=True)
 
 
-def learn(name, **given):
-    from test import evaluate
-
+def learn(name, tested_on=None, **given):
     defaults = {"num_envs": 8, "num_steps": 6, "max_episodes": 2500, "lr": 5e-3, "hidden_size": 16}
     args = settings(env=f"Recall{name}-v0", **(defaults | given))
     model = build_model(args)
     link = Link.alone(args)
     train(0, args, model, build_optimizers(args, model)[0], link)
     model.actor.refresh()
-    score = evaluate(model.actor, create_vector_env(args.env, args, 20), range(200))["reward_mean"]
+    env = create_vector_env(f"Recall{tested_on or name}-v0", args, 20)
+    score = evaluate(model.actor, env, range(200))["reward_mean"]
     return score, link.board.totals()
 
 
@@ -180,7 +180,7 @@ def test_negative_control_it_cannot_learn_what_it_is_not_shown():
 
 
 def test_updates_that_are_not_finite_are_dropped_and_counted():
-    score, totals = learn("Poisoned")
+    score, totals = learn("Poisoned", tested_on="Choice")
     assert totals["dropped"] > 0
     assert totals["updates"] > 10 * totals["dropped"]
     assert score > 0.8

@@ -22,7 +22,8 @@ class Sensor:
     def __init__(self, optimizer: Optimizer, groups: int) -> None:
         """It samples the first `groups` groups: later ones would change what the features mean."""
         self.optimizer, self.groups = innermost(optimizer), groups
-        self.steps, self.armed, self.probe = 0, False, None
+        self.steps, self.armed = 0, False
+        self.probe: Probe | None = None
         self.before: Tensor | None = None
         self.gradients: Tensor | None = None
         # A replayed CUDA graph calls no hook. It needs a tensor rate, so with one, and until an
@@ -35,8 +36,8 @@ class Sensor:
         me = weakref.ref(self)  # a discarded scheduler must not live on in its optimizer
 
         def before(*_: Any) -> None:
-            if (sensor := me()) is not None and not _capturing():
-                sensor.arm(sensor.armed)
+            if (sensor := me()) is not None:
+                sensor._starting()
 
         def after(*_: Any) -> None:
             if (sensor := me()) is not None:
@@ -51,6 +52,10 @@ class Sensor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._hook()
+
+    def _starting(self) -> None:
+        if self.armed and not _capturing():  # again: weights may have been loaded since
+            self.arm(True)
 
     def _stepped(self) -> None:
         self.blind = _capturing()

@@ -48,7 +48,8 @@ class RunningStats(nn.Module):
             return np.zeros_like(mean), np.ones_like(mean)
         # A feature that has never varied is passed on unscaled when it does.
         varied = variance > 1e-14 * mean**2
-        return mean, np.where(varied, np.sqrt(variance), np.maximum(np.abs(mean), 1.0))
+        std: Any = np.where(varied, np.sqrt(variance), np.maximum(np.abs(mean), 1.0))
+        return mean, std
 
     def get_extra_state(self) -> Tensor:
         return torch.from_numpy(self.pooled())

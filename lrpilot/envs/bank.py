@@ -148,5 +148,5 @@ class Bank:
 
 
 def _validation(arrays: dict[str, np.ndarray], row: int) -> dict[str, Any]:
-    extra = {key: arrays[key][row] for key in ("predictions", "output_weight") if key in arrays}
+    extra = {key: arrays[key][row] for key in arrays if key in ("predictions", "output_weight")}
     return {"val_loss": float(arrays["val_loss"][row]), **extra}

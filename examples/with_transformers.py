@@ -1,0 +1,44 @@
+"""PilotLR in Hugging Face's Trainer: a tiny GPT-2 learns the bytes of Python's own manual."""
+
+import tempfile
+from pydoc_data.topics import topics
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+from lrpilot import PilotLR
+
+
+class PilotTrainer(Trainer):
+    def create_scheduler(self, num_training_steps, optimizer=None):
+        self.lr_scheduler = PilotLR(optimizer or self.optimizer, total_steps=num_training_steps)
+        return self.lr_scheduler
+
+    def training_step(self, *args, **kwargs):
+        share = super().training_step(*args, **kwargs)  # of the loss of the whole optimizer step
+        self.lr_scheduler.observe(share * self.args.gradient_accumulation_steps)
+        return share
+
+
+def main(steps: int = 200, folder: str | None = None, resume: str | None = None) -> PilotLR:
+    text = torch.tensor(list("".join(topics.values()).encode()[: 64 * 2000])).view(-1, 64)
+    sizes = {"vocab_size": 256, "n_positions": 64, "n_embd": 64, "n_layer": 2, "n_head": 2}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = TrainingArguments(
+            folder or scratch,
+            max_steps=steps,
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=2,
+            logging_steps=steps // 5,
+            save_steps=steps // 2,
+            report_to=[],
+        )
+        rows = [{"input_ids": row, "labels": row} for row in text]
+        trainer = PilotTrainer(model, arguments, train_dataset=rows)
+        trainer.train(resume_from_checkpoint=resume)
+    return trainer.lr_scheduler
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""The scheduler's examples, against the real libraries."""
+
+import runpy
+
+import pytest
+import torch
+from support import ROOT
+
+pytestmark = pytest.mark.filterwarnings("error:PilotLR")
+
+
+def example(name):
+    torch.manual_seed(0)
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
+
+
+def assert_flew(scheduler, steps):
+    decisions = [entry for entry in scheduler.history if entry["reason"] == "decision"]
+    assert (scheduler.last_epoch, len(decisions)) == (steps, 30)
+    assert decisions[-1]["loss"] < 0.7 * decisions[1]["loss"]
+
+
+def test_plain_loop():
+    assert_flew(example("plain_loop")(200), 200)
+
+
+@pytest.mark.parametrize(("accumulate", "steps"), [(1, 141), (2, 71)])
+def test_lightning(accumulate, steps):
+    options = {"accumulate_grad_batches": accumulate, "enable_progress_bar": False}
+    assert_flew(example("with_lightning")(1, **options), steps)
+
+
+def test_hugging_face_trainer_and_its_resume(tmp_path):
+    main = example("with_transformers")
+    unbroken = main(60, str(tmp_path))
+    assert_flew(unbroken, 60)
+    assert unbroken.history[1]["loss"] == pytest.approx(5.5, abs=0.2)  # log(256), not half of it
+    resumed = main(60, str(tmp_path), resume=str(tmp_path / "checkpoint-30"))
+    assert [entry["lr"] for entry in resumed.history] == pytest.approx(
+        [entry["lr"] for entry in unbroken.history]
+    )
