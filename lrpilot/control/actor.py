@@ -12,6 +12,7 @@ from lrpilot.control.stats import RunningStats
 # The smallest Gaussian whose entropy is not negative, and a margin for float32.
 MIN_STD = 1.001 / math.sqrt(2 * math.pi * math.e)
 _CLIP = 6.0
+_FUSED_FROM = 5  # steps; a shorter stretch is quicker one call at a time
 
 State = tuple[Tensor, Tensor]
 
@@ -98,11 +99,21 @@ class Actor(nn.Module):
         Returns the head's outputs and the LSTM's.
         """
         encoded = self.encoder(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
-        keep, memories = (~fresh)[..., None], []
-        for t, (row, forget) in enumerate(zip(encoded, fresh.any(dim=1).tolist(), strict=True)):
-            state = self.lstm(row, (state[0] * keep[t], state[1] * keep[t]) if forget else state)
-            memories.append(state[0])
-        memory = torch.stack(memories)
+        keep, memories, cell = (~fresh)[..., None], [], self.lstm
+        weights = [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
+        starts = sorted({0, *fresh.any(dim=1).nonzero()[:, 0].tolist()})
+        for start, part in zip(starts, encoded.tensor_split(starts[1:]), strict=True):
+            state = (state[0] * keep[start], state[1] * keep[start])
+            if len(part) < _FUSED_FROM:
+                for row in part:
+                    state = cell(row, state)
+                    memories.append(state[0][None])
+            else:  # the kernel behind nn.LSTM, on the cell's weights
+                layered = [state[0][None], state[1][None]]
+                out, h, c = torch.lstm(part, layered, weights, True, 1, 0.0, True, False, False)
+                state = (h[0], c[0])
+                memories.append(out)
+        memory = torch.cat(memories)
         return self.head(torch.cat([encoded, memory], dim=2)), memory
 
     @property

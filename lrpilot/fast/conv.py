@@ -72,9 +72,12 @@ class SmallMapConv(nn.Module):
         down, across = plan_axis(rows), plan_axis(columns)
         if down is None or across is None:
             raise ValueError(f"no plan for a {self.size} input; use accelerate() to pick layers")
-        self.tiling = (len(down.spread), len(across.spread), len(down.collect), len(across.collect))
-        spread = np.vstack([np.kron(a, b) for a in down.spread for b in across.spread])
-        return [spread, np.kron(down.mix, across.mix), np.kron(down.collect, across.collect)]
+        pairs = (
+            (down.spread, across.spread),
+            (down.mix, across.mix),
+            (down.collect, across.collect),
+        )
+        return [np.kron(*pair) for pair in pairs]
 
     def _split(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         taps = weight.flatten(2).permute(2, 1, 0)
@@ -110,9 +113,8 @@ class SmallMapConv(nn.Module):
         live: Tensor = self.live
         if self.weight_decay and self.dead is not None:
             live = _WithZeroGradient.apply(live, self.dead)
-        pixels = x.permute(0, 2, 3, 1).flatten(
-            1, 2
-        )  # [batch, positions, in]; free if channels-last
+        # [batch, positions, in], which costs nothing if `x` is channels-last.
+        pixels = x.permute(0, 2, 3, 1).flatten(1, 2)
         y = self._one_product(pixels, live) if self.dense else self._planned(pixels, live)
         if self.bias is not None:
             y = y + self.bias.to(y.dtype)
@@ -127,16 +129,11 @@ class SmallMapConv(nn.Module):
     def _planned(self, pixels: Tensor, live: Tensor) -> Tensor:
         spread, mix, collect = self._constants_for(pixels)
         batch, (out, into) = len(pixels), self.shape[:2]
-        inputs = torch.bmm(spread.expand(batch, -1, -1), pixels).view(-1, len(mix), into)
+        inputs = torch.bmm(spread.expand(batch, -1, -1), pixels)
         kernels = (mix @ live.flatten(1)).view(-1, into, out)
-        products = torch.bmm(inputs.transpose(0, 1), kernels)  # [products, batch * tiles, out]
-        tiles = torch.bmm(collect.expand(len(inputs), -1, -1), products.transpose(0, 1))
-        down, across, height, width = self.tiling
-        y = tiles.view(batch, down, across, height, width, out).transpose(2, 3)
-        y = y.reshape(batch, down * height, across * width, out)
-        if y.shape[1:3] != self.output_size:
-            y = y[:, : self.output_size[0], : self.output_size[1]].contiguous()
-        return y
+        products = torch.bmm(inputs.transpose(0, 1), kernels)  # [products, batch, out]
+        y = torch.bmm(collect.expand(batch, -1, -1), products.transpose(0, 1))
+        return y.view(batch, *self.output_size, out)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self.weight.detach().contiguous()

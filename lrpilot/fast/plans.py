@@ -1,8 +1,8 @@
 """A convolution along one axis, written as three small matrices.
 
-Every plan computes `y = collect @ ((spread @ x) * (mix @ w))` for each tile of the output. The
-rows of `mix` are the multiplications; across channels each becomes a matrix product, so the plan
-with the fewest rows is the fastest. Two axes combine by Kronecker product.
+Every plan computes `y = collect @ ((spread @ x) * (mix @ w))`. The rows of `mix` are the
+multiplications; across channels each becomes a matrix product, so the plan with the fewest rows is
+the fastest. Two axes combine by Kronecker product.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ import numpy as np
 
 # Small points of both signs keep float32 rounding low. The sixth point is infinity.
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
-_TILE = 4
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,9 @@ class Axis:
 
 @dataclass(frozen=True)
 class Plan:
-    spread: np.ndarray  # [tiles, products, inputs]
+    spread: np.ndarray  # [products, inputs]
     mix: np.ndarray  # [products, live taps]
-    collect: np.ndarray  # [outputs a tile, products]
+    collect: np.ndarray  # [outputs, products]
 
 
 def plan_axis(axis: Axis) -> Plan | None:
@@ -62,7 +61,7 @@ def plan_axis(axis: Axis) -> Plan | None:
     if (axis.kernel, axis.stride, axis.padding, axis.dilation) == (3, 1, 1, 1):
         if axis.size == 2:
             return _karatsuba()
-        if axis.size in (3, 4):
+        if axis.size in (3, 4):  # tiling larger maps is no faster than oneDNN: it leaves the cache
             return _toom_cook(axis.size)
     return _pair_by_pair(axis) if 0 < len(axis.pairs) <= 5 else None
 
@@ -70,7 +69,7 @@ def plan_axis(axis: Axis) -> Plan | None:
 def _pair_by_pair(axis: Axis) -> Plan:
     outputs, taps, sources = (list(column) for column in zip(*axis.pairs, strict=True))
     return Plan(
-        spread=np.eye(axis.size)[sources][None],
+        spread=np.eye(axis.size)[sources],
         mix=np.eye(axis.kernel)[taps][:, axis.taps],
         collect=np.eye(axis.outputs)[:, outputs],
     )
@@ -79,7 +78,7 @@ def _pair_by_pair(axis: Axis) -> Plan:
 def _karatsuba() -> Plan:
     """Three products for the four of a 2x2 Toeplitz matrix."""
     return Plan(
-        spread=np.array([[[1.0, 1.0], [0.0, 1.0], [1.0, 0.0]]]),
+        spread=np.array([[1.0, 1.0], [0.0, 1.0], [1.0, 0.0]]),
         mix=np.array([[0.0, 1.0, 0.0], [0.0, -1.0, 1.0], [1.0, -1.0, 0.0]]),
         collect=np.array([[1.0, 1.0, 0.0], [1.0, 0.0, 1.0]]),
     )
@@ -91,7 +90,5 @@ def _toom_cook(size: int) -> Plan:
     def evaluate(terms: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
-    interpolate = np.linalg.inv(evaluate(_TILE + 2)).T
-    starts = range(0, size, _TILE)
-    spread = [interpolate @ np.eye(_TILE + 2, size, k=start - 1) for start in starts]
-    return Plan(np.stack(spread), evaluate(3), evaluate(_TILE).T)
+    interpolate, pad = np.linalg.inv(evaluate(6)).T, np.eye(6, size, k=-1)
+    return Plan(interpolate @ pad, evaluate(3), evaluate(4).T[:size])
