@@ -69,7 +69,7 @@ def main() -> int:
             model = None if problems and args.download else build_model(args)
         except UserError as error:
             problems.append(str(error))
-        refuse(problems)
+        refuse(cluster.all_problems(problems))
         assert model is not None
         optimizers = build_optimizers(args, model)
         return Run(plan, model, optimizers, cluster, started).execute(train, test)

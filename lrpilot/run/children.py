@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -19,10 +20,14 @@ import torch
 import torch.multiprocessing
 
 from lrpilot.errors import UserError
-from lrpilot.run.link import Board, Link
+from lrpilot.run.link import Board, Link, Phase
 
 _FORGIVEN_AFTER = 3600.0
+_STARTUP_SECONDS = 60.0  # importing torch and making the environment are not a hang
 _PR_SET_PDEATHSIG = 1
+# A child and all that its environment starts share a process group with this shell, which kills
+# the group when the parent closes its input or dies. No Python code runs after a SIGKILL.
+_GUARD = ["/bin/sh", "-c", "trap '' HUP TERM TSTP; read _; kill -s KILL 0", "lrpilot-guard"]
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -34,6 +39,7 @@ class Child:
     target: Callable[..., None]
     arguments: tuple[Any, ...]
     process: Any = None
+    guard: Any = None
     pipe: Connection | None = None
     cause: str | None = None
     failures: list[float] = field(default_factory=list)
@@ -58,8 +64,15 @@ def become_child(threads: int) -> None:
     torch.set_flush_denormal(True)  # a dead unit's moments decay into them, and they are slow
 
 
-def _child_main(target: Callable[..., None], arguments: tuple, link: Link, threads: int) -> None:
+def _child_main(
+    target: Callable[..., None], arguments: tuple, link: Link, threads: int, group: int
+) -> None:
     become_child(threads)
+    try:
+        os.setpgid(0, group)
+    except OSError:  # the guard has gone, so the parent died while this process was starting
+        os._exit(1)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may still print
     try:
         target(*arguments, link=link)
     except BaseException as error:
@@ -101,14 +114,15 @@ class Children:
         self.max_restarts, self.hang_timeout = max_restarts, hang_timeout
         self.context = torch.multiprocessing.get_context("spawn")
         self.running: list[Child] = []
-        self.gave_up = False
+        self.gave_up, self.polled = False, time.monotonic()
 
     def start(self, child: Child) -> None:
         child.pipe, sender = self.context.Pipe(duplex=False)
         link = Link(self.board, child.slot, child.rank, sender)
-        arguments = (child.target, child.arguments, link, self.threads)
+        child.guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
+        arguments = (child.target, child.arguments, link, self.threads, child.guard.pid)
         child.process = self.context.Process(target=_child_main, args=arguments, name=child.title)
-        child.cause, self.board.beats[child.slot] = None, time.monotonic()
+        child.cause, self.board.beats[child.slot] = None, time.monotonic() + _STARTUP_SECONDS
         with _inheritance(self.threads):
             child.process.start()
         sender.close()
@@ -116,22 +130,38 @@ class Children:
 
     def poll(self, timeout: float, wanted: Callable[[Child], bool]) -> list[dict[str, Any]]:
         """Collect records. A child that fails while it is `wanted` is reported and restarted."""
-        asleep = time.monotonic()
-        wait([c.pipe for c in self.running if c.pipe] + [c.process.sentinel for c in self.running], timeout)  # fmt: skip
+        pipes = [child.pipe for child in self.running if child.pipe]
+        wait(pipes + [child.process.sentinel for child in self.running], timeout)
         now, records = time.monotonic(), []
-        if now - asleep > timeout + 5:  # the whole run was suspended, by Ctrl-Z say
-            self.board.beats[:] = now
+        if now - self.polled > timeout + 5:  # the parent was held up, so its children were too
+            self.board.beats[:] = self.board.beats.clip(min=now)
+        self.polled = now
         for child in list(self.running):
-            if now - self.board.beats[child.slot] > self.hang_timeout:
+            if child.cause is None and now - self.board.beats[child.slot] > self.hang_timeout:
                 child.cause = f"it hung: no decision for {self.hang_timeout:g} s (--hang-timeout)"
+            if child.cause is not None:  # after a crash, it may wait for its own threads for ever
                 child.process.kill()
             exitcode = child.process.exitcode
+            if exitcode is not None:
+                child.guard.communicate()  # what it started may hold its pipe open
             records += self._receive(child)
             if exitcode is not None:
                 self._forget(child)
-                if exitcode != 0 and wanted(child):
+                early = self.board.phase == Phase.RUN and self.board.progress < 1
+                if (exitcode != 0 or early) and wanted(child):
                     records.append(self._recover(child, child.cause or _describe(exitcode)))
         return records
+
+    def suspend_with_parent(self) -> None:
+        """Ctrl-Z reaches only the parent's process group."""
+        self._signal_groups(signal.SIGTSTP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._signal_groups(signal.SIGCONT)
+
+    def _signal_groups(self, number: int) -> None:
+        for child in self.running:
+            with contextlib.suppress(OSError):
+                os.killpg(child.guard.pid, number)
 
     def _receive(self, child: Child) -> list[dict[str, Any]]:
         records: list[dict[str, Any]] = []
@@ -168,4 +198,5 @@ class Children:
         for child in filter(which, list(self.running)):
             child.process.kill()
             child.process.join()
+            child.guard.communicate()
             self._forget(child)

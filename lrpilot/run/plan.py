@@ -14,6 +14,9 @@ from lrpilot.run.cluster import Cluster
 from lrpilot.run.machine import gpu_problems
 from lrpilot.run.settings import Settings, inherited, resolve
 
+_UNNAMED_JOB = "none"  # torchrun's --rdzv-id when none is given
+_SAME_EVERYWHERE = ("env", "model", "hidden_size", "algo", "load", "max_time", "max_episodes")
+
 
 @dataclass
 class Plan:
@@ -26,8 +29,8 @@ class Plan:
 def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack) -> Plan:
     """The folders' locks are put on `held`."""
     plan = Plan(resolve(given)[0])
+    _find_checkpoint(plan, cluster)
     try:
-        _find_checkpoint(plan, cluster)
         if plan.restarted:
             given = given | {"load": True, "load_model_dir": None}
             given |= {"from_scratch": False, "overwrite": False}
@@ -38,7 +41,7 @@ def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack
         plan.problems.append(str(error))
     args, problems = resolve(given)
     plan.args = args
-    plan.problems += problems + gpu_problems(args.gpu_ids)
+    plan.problems += problems + gpu_problems(args.gpu_ids) + _disagreements(args, cluster)
     if cluster.leads:
         plan.problems += missing_extras(args.tensorboard_logger, args.wandb)
         try:
@@ -48,20 +51,71 @@ def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack
     return plan
 
 
+def spare_path(args: Settings) -> Path:
+    return args.latest_path.with_name(f".{args.name}.spare")
+
+
 def _find_checkpoint(plan: Plan, cluster: Cluster) -> None:
-    """Whichever machine has it leads, and sends it to the others."""
+    """Every machine makes the same collective calls here, whatever its flags and files."""
     args = plan.args
-    if cluster.job is not None:
-        own = checkpoint.load(args.latest_path) if args.latest_path.exists() else None
-        cut_short = own is not None and own.get("unfinished_job") == cluster.job
-        resumes = cluster.is_restart() or not args.overwrite
-        plan.loaded = cluster.elect(own if cut_short and resumes else None)
-        plan.restarted = plan.loaded is not None
-    if not plan.restarted and (args.load or args.load_rms_data):
-        here = cluster.size == 1 or args.load_path.exists()
-        plan.loaded = cluster.elect(checkpoint.load(args.load_path) if here else None)
-        if plan.loaded is None:
-            raise UserError(f"No machine has {args.load_path}. Check --load-model-dir.")
+    latest = _unfinished(args.latest_path, args, cluster)
+    spare = _unfinished(spare_path(args), args, cluster)
+    plan.loaded = _furthest(max(latest, spare, key=_reach), latest, cluster)
+    plan.restarted = plan.loaded is not None
+    if plan.restarted:
+        return
+    wanted, own = args.load or args.load_rms_data, None
+    try:
+        if wanted and (cluster.size == 1 or args.load_path.exists()):
+            own = checkpoint.load(args.load_path)
+    except UserError as error:
+        plan.problems.append(str(error))
+    loaded = _furthest(own, own, cluster)
+    plan.loaded = loaded if wanted else None
+    if wanted and loaded is None and not plan.problems:
+        plan.problems.append(f"No machine can load {args.load_path}. Check --load-model-dir.")
+
+
+def _unfinished(path: Path, args: Settings, cluster: Cluster) -> dict[str, Any] | None:
+    """The checkpoint at `path`, if an earlier attempt of this torchrun job left it."""
+    if cluster.job is None:
+        return None
+    try:
+        state = checkpoint.load(path)
+    except UserError:  # a damaged file is then refused like any earlier run's
+        return None
+    same_agent = any(agent in state.get("agents", ()) for agent in cluster.agents)
+    requeued = cluster.job != _UNNAMED_JOB and not args.overwrite
+    return (
+        state if state.get("unfinished_job") == cluster.job and (same_agent or requeued) else None
+    )
+
+
+def _reach(state: dict[str, Any] | None) -> int:
+    return -1 if state is None else state["updates"]
+
+
+def _furthest(
+    own: dict[str, Any] | None, on_record: dict[str, Any] | None, cluster: Cluster
+) -> dict[str, Any] | None:
+    """The furthest of the machines' `own`.
+
+    Ranks can change on a restart, so the lead goes to the machine with the furthest `on_record`:
+    the best checkpoint and the logs lie beside that one.
+    """
+    reaches = cluster.gather((_reach(on_record), _reach(own)))
+    cluster.leader = reaches.index(max(reaches))
+    return cluster.broadcast(own, max(range(cluster.size), key=lambda rank: reaches[rank][1]))
+
+
+def _disagreements(args: Settings, cluster: Cluster) -> list[str]:
+    machines = cluster.gather([getattr(args, key) for key in _SAME_EVERYWHERE])
+    return [
+        f"{flag_name(key)} differs between the machines: {', '.join(map(str, values))}. Give "
+        "them the same."
+        for key, *values in zip(_SAME_EVERYWHERE, *machines, strict=True)
+        if len(set(values)) > 1
+    ]
 
 
 def _misfits(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:

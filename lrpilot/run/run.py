@@ -1,5 +1,6 @@
 """The parent's loop: start the children, watch the budget, save, and stop cleanly."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -17,12 +18,13 @@ from lrpilot import checkpoint
 from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.run.children import Child, Children
-from lrpilot.run.cluster import Cluster, Merger, drain
+from lrpilot.run.cluster import Cluster, abandon_cluster
 from lrpilot.run.journal import Journal
 from lrpilot.run.link import Board, Phase
 from lrpilot.run.machine import cores
-from lrpilot.run.plan import Plan
-from lrpilot.run.state import restore, same_test, snapshot, stored_settings
+from lrpilot.run.merger import Merger, drain
+from lrpilot.run.plan import Plan, spare_path
+from lrpilot.run.state import digest, restore, same_test, snapshot, stored_settings
 from lrpilot.terminal import clock
 
 _POLL_SECONDS = 0.1
@@ -46,10 +48,12 @@ class Run:
         self.model, self.optimizers, self.cluster = model, optimizers, cluster
         self.board = Board(args, started)
         self.origin = self._load(plan)
+        if not plan.restarted:
+            self._drop_spare()
         self.first_rank = sum(cluster.gather(args.workers)[: cluster.rank])
         self.merger = None
         if cluster.size > 1:
-            model.load_state_dict(cluster.broadcast(model.state_dict()))
+            model.load_state_dict(cluster.broadcast(model.state_dict(), cluster.leader))
             self.merger = Merger(cluster, model, self.board, args.sync_interval)
         if cluster.leads:
             self._take_over_files(plan)
@@ -86,13 +90,20 @@ class Run:
             self.board.best_score = best.get("best_score") if same_test(best, args) else None
             if not args.best_path.exists():
                 checkpoint.save(best, args.best_path)
-        checkpoint.save(snapshot(args, self.model, self.optimizers, self.board), args.latest_path)
+        checkpoint.save(self._state(finished=False), args.latest_path)
+
+    def _drop_spare(self) -> None:
+        with contextlib.suppress(OSError):
+            spare_path(self.args).unlink()
 
     def execute(self, train: Callable[..., None], test: Callable[..., None]) -> int:
         """Returns the exit status."""
         torch.set_num_threads(1)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(signal.SIGHUP, self._on_signal)
+        signal.signal(signal.SIGTSTP, lambda number, frame: self.children.suspend_with_parent())
         try:
             self._start(train, test)
             while not self._should_stop():
@@ -107,13 +118,16 @@ class Run:
                 while self.children.running and not self._cut_short():
                     self._tend()
                 saved = self._save(finished=not self.children.gave_up)
+            if not self._cut_short():
+                self._drop_spare()
             self._say_goodbye(saved)
         finally:
             self.board.phase = Phase.QUIT
             self.children.kill()
             self.journal.close()
-        lost = self.merger is not None and self.merger.error is not None
-        return int(self.children.gave_up or lost or not saved)
+            if self.merger is not None and self.merger.is_alive():
+                abandon_cluster()
+        return int(self.children.gave_up or self._lost() or not saved)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.signal = signal.Signals(number)
@@ -141,9 +155,11 @@ class Run:
         if self.merger is not None:
             self.merger.start()
 
+    def _lost(self) -> bool:
+        return self.merger is not None and self.merger.error is not None
+
     def _cut_short(self) -> bool:
-        lost = self.merger is not None and self.merger.error is not None
-        return self.signal is not None or self.children.gave_up or lost
+        return self.signal is not None or self.children.gave_up or self._lost()
 
     def _should_stop(self) -> bool:
         target, score = self.args.target_score, self.journal.last_test.get("reward_mean")
@@ -156,6 +172,8 @@ class Run:
             needed = self.board.phase == Phase.RUN or not _is_worker(child)
             return needed and not self._cut_short()
 
+        if self.cluster.orphaned:
+            self.signal = self.signal or signal.SIGHUP
         records = self.children.poll(_POLL_SECONDS, wanted)
         if self.merger is not None and self.cluster.leads:
             records += drain(self.merger.incoming)
@@ -168,35 +186,36 @@ class Run:
         self.board.phase = Phase.DRAIN
         if self.signal is not None:
             self.journal.say(f"Stopping on {self.signal.name}.", "yellow")
-        if self.merger is not None and self._cut_short():
-            # Leaving at once fails the other machines too, which is what makes torchrun restart.
-            self.merger = None if self.merger.error is None else self.merger
-        if self.merger is not None:
+        if self.merger is not None and not self._cut_short():  # else the others are to restart
             self.merger.wants_stop = True
         deadline = time.monotonic() + _GRACE_SECONDS
         while any(map(_is_worker, self.children.running)) and time.monotonic() < deadline:
             self._tend()
         self.children.kill(_is_worker)
         if self.merger is not None:
-            self.merger.stopped = True
-            while self.merger.is_alive() and self.signal is None:
+            self.merger.stopped = self.merger.wants_stop
+            while self.merger.is_alive() and not self._cut_short():
                 self._tend()
             self._tend()
             if self.merger.error is not None:
                 self.journal.write([self.board.stamp("event", {"message": self.merger.error})])
 
-    def _save(self, finished: bool = False) -> bool:
-        self.saved_at = time.monotonic()
-        if not self.cluster.leads:
-            return True
+    def _state(self, finished: bool) -> dict[str, Any]:
+        job = {"unfinished_job": None if finished else self.cluster.job}
         state = snapshot(self.args, self.model, self.optimizers, self.board)
+        return state | job | {"agents": self.cluster.agents}
+
+    def _save(self, finished: bool = False) -> bool:
+        """Returns False if the run's own checkpoint could not be written."""
+        self.saved_at = time.monotonic()
         try:
-            checkpoint.save(
-                state | {"unfinished_job": None} if finished else state, self.args.latest_path
-            )
+            if self.cluster.leads:
+                checkpoint.save(self._state(finished), self.args.latest_path)
+            elif self.cluster.keeps_spare:
+                checkpoint.save(self._state(finished), spare_path(self.args))
         except UserError as error:
             self.journal.write([self.board.stamp("event", {"message": str(error)})])
-            return False
+            return not self.cluster.leads
         return True
 
     def _say_goodbye(self, saved: bool) -> None:
@@ -206,6 +225,8 @@ class Run:
             f"{totals['episodes']} episodes and {totals['updates']} updates{dropped} in "
             f"{clock(self.board.seconds)}."
         )
+        if self.cluster.size > 1:
+            say(f"Machine {self.cluster.rank} ends with weights {digest(self.model)}.")
         if not (self.cluster.leads and saved):
             return
         files = {"latest": args.latest_path, "best": args.best_path}

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import os
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -41,8 +41,13 @@ def snapshot(
         "model": {name: tensor.clone() for name, tensor in model.state_dict().items()},
         "optimizers": [copy.deepcopy(optimizer.state_dict()) for optimizer in optimizers],
         "spent": board.spent(),
-        "unfinished_job": os.environ.get("TORCHELASTIC_RUN_ID"),
     }
+
+
+def digest(model: Any) -> str:
+    """Equal on two machines only if their weights are."""
+    weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
+    return hashlib.sha256(weights).hexdigest()[:12]
 
 
 def restore(state: dict[str, Any], model: Any, optimizers: Sequence[Optimizer]) -> None:

@@ -27,6 +27,9 @@ def load_module(name: str) -> ModuleType:
     folder = Path.cwd()
     if sys.path[0] != str(folder):
         sys.path.insert(0, str(folder))
+    # A user's `utils/` without an __init__.py would lose to the installed trainer's utils.py.
+    installed = Path(__file__).parent.parent / "_trainer"
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != installed]
     for taken in TRAINER_MODULES:
         home = Path(getattr(sys.modules.get(taken), "__file__", None) or folder).parent
         is_trainer = home != folder and (home / "player_util.py").exists()
