@@ -64,7 +64,7 @@ def load(path: str | os.PathLike) -> dict[str, Any]:
         raise UserError(f"{foreign}: it lacks {', '.join(missing)}. {cure}")
     try:
         actor_of(state)
-    except (TypeError, KeyError, ValueError, RuntimeError) as error:
+    except (AttributeError, TypeError, KeyError, ValueError, RuntimeError) as error:
         raise UserError(f"{foreign}: its weights do not fit its settings. {cure}") from error
     return state
 

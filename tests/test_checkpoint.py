@@ -1,0 +1,113 @@
+import contextlib
+import io
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT, settings
+
+from lrpilot import checkpoint
+from lrpilot.errors import UserError
+from lrpilot.run.cluster import Cluster
+from lrpilot.run.plan import plan_run
+from lrpilot.run.settings import inherited
+from lrpilot.run.state import restore
+from main import build_model, build_optimizers
+
+# Written by: main.py --env CartPole-v1 --workers 1 --hidden-size 4 --max-episodes 5
+FORMAT_1 = ROOT / "tests/files/checkpoint-format-1.dat"
+
+
+@pytest.fixture
+def state():
+    return checkpoint.load(FORMAT_1)
+
+
+def saved(value):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def test_a_file_of_format_1_still_resumes(state):
+    args = settings(**inherited(state, {}))
+    model = build_model(args)
+    (optimizer,) = build_optimizers(args, model)
+    restore(state, model, [optimizer])
+    torch.testing.assert_close(dict(model.state_dict()), state["model"])
+    moments = optimizer.state[next(model.parameters())]
+    assert moments["step"] == state["updates"] > 0
+    assert moments["exp_avg"].is_shared()
+    actor = checkpoint.actor_of(state)
+    assert actor.act(np.zeros((1, 4)), actor.initial_state(1))[0].shape == (1,)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: b"", "truncated or damaged"),
+        (lambda state: saved(state)[:-200], "truncated or damaged"),
+        (lambda state: b"version https://git-lfs", "not an lrpilot checkpoint"),
+        (lambda state: saved(state["model"]), "no format number"),
+        (lambda state: saved([1, 2]), "no format number"),
+        (lambda state: saved(state | {"format": 2}), "newer than this lrpilot"),
+        (lambda state: saved(state | {"updates": None}), "lacks updates"),
+        (lambda state: saved(state | {"model": {}}), "weights do not fit"),
+        (lambda state: saved(state | {"model": {1: 2}}), "weights do not fit"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_message(state, tmp_path, spoil, message):
+    (tmp_path / "bad.dat").write_bytes(spoil(state))
+    with pytest.raises(UserError, match=message):
+        checkpoint.load(tmp_path / "bad.dat")
+
+
+def test_a_flipped_bit_is_never_a_silent_misread(state, tmp_path):
+    rng, path, refused = random.Random(0), tmp_path / "flipped.dat", 0
+    for _ in range(100):
+        content = bytearray(FORMAT_1.read_bytes())
+        content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
+        path.write_bytes(content)
+        try:
+            torch.testing.assert_close(
+                checkpoint.load(path)["model"], state["model"], rtol=0, atol=0
+            )
+        except UserError:
+            refused += 1
+    assert refused > 30
+
+
+def test_loading_runs_no_code(state, tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "code.dat").write_bytes(saved(state | {"extra": MakesFolder()}))
+    with pytest.raises(UserError, match="not plain values and tensors"):
+        checkpoint.load(tmp_path / "code.dat")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_cannot_choose_an_installed_module_to_import(state):
+    state["settings"]["architecture"] = "os:getcwd"
+    with pytest.raises(UserError, match="asks to import 'os'"):
+        inherited(state, {})
+
+
+def test_flags_that_do_not_fit_the_checkpoint_are_named(state, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint.save(state, tmp_path / "trained_models/CartPole-v1.dat")
+    given = {"env": "CartPole-v1", "load": True, "hidden_size": 8, "model": "CONV"}
+    with contextlib.ExitStack() as held:
+        problems = plan_run(given, Cluster(), held).problems
+    assert [problem.partition(".")[0] for problem in problems] == [
+        "--model is CONV, but the checkpoint has MLP",
+        "--hidden-size is 8, but the checkpoint has 4",
+    ]
+
+
+def test_a_checkpoint_of_another_environment_is_refused(state):
+    with pytest.raises(UserError, match="do not fit this environment"):
+        restore(state, build_model(settings(env="Pendulum-v1", hidden_size=4)), [])
