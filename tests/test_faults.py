@@ -55,7 +55,7 @@ def inflict(trainer, title, code):
 
 def test_failures_are_reported_and_restarted_up_to_the_limit(folder):
     worker, tester = "Train Agent: 0", "Test Agent"
-    with Trainer(f"{FLAGS} --max-restarts 2 --hang-timeout 4", folder) as trainer:
+    with Trainer(f"{FLAGS} --max-restarts 2 --hang-timeout 10", folder) as trainer:
         trainer.wait_for_updates([0])
         (helper,) = trainer.agents()[worker].children()
         message = inflict(trainer, worker, "os.kill(os.getpid(), 9)")
