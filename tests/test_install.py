@@ -48,13 +48,17 @@ def source(tmp_path_factory):
 def test_the_installed_command_trains_and_tests(source, tmp_path, way):
     site, home = tmp_path / "site", tmp_path / "home"
     home.mkdir()
-    package, flags = f"git+{source.as_uri()}", TINY_FLAGS.split()
+    flags = [*TINY_FLAGS.split(), "--architecture", "model:build"]
     if way == "wheel":
         call([*PIP, "wheel", *OFFLINE, source], tmp_path)
         (package,) = tmp_path.glob("*.whl")
         (home / "model.py").write_text(MODEL)
         (home / "utils.py").write_text("WIDTH = 7")
-        flags += ["--architecture", "model:build"]
+    else:
+        package = f"git+{source.as_uri()}"
+        (home / "model.py").write_text(MODEL.replace("import utils", "import utils.sizes as utils"))
+        (home / "utils").mkdir()  # with no __init__.py, any utils.py on the path would win
+        (home / "utils/sizes.py").write_text("WIDTH = 7")
     call([*PIP, "install", *OFFLINE, "--target", site, package], tmp_path)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
         "bin",

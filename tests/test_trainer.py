@@ -115,17 +115,20 @@ def test_load_resumes_everything_and_feeds_the_loggers(folder, monkeypatch):
     assert b"episode/reward" in offline.read_bytes()
 
 
-def test_frozen_statistics_own_optimizers_and_sigterm(first, tmp_path):
-    source = first.folder / "trained_models"
+def test_overwrite_with_frozen_statistics_own_optimizers_and_sigterm(first, folder):
     flags = f"--env {ENV} --workers 2 --max-time inf --no-shared-optimizer --optimizer RMSprop"
-    with Trainer(f"{flags} --load-rms-data --load-model-dir {source}", tmp_path) as trainer:
+    with Trainer(f"{flags} --load-rms-data --overwrite", folder) as trainer:
+        wait_for(lambda: "Training on" in trainer.output)
         trainer.wait_for_updates([0, 1])
         family = trainer.process.children(recursive=True)
         trainer.process.terminate()
         assert trainer.process.wait(60) == 0
         wait_for(lambda: not any(map(alive, family)), timeout=10)
-    state, earlier = checkpoint.load(tmp_path / LATEST), checkpoint.load(first.folder / LATEST)
+    state, earlier = checkpoint.load(folder / LATEST), checkpoint.load(first.folder / LATEST)
     torch.testing.assert_close(state["model"][NORMALISER], earlier["model"][NORMALISER])
+    assert [start["updates"] for start in trainer.records("start")] == [0]
+    best = folder / BEST
+    assert not best.exists() or checkpoint.load(best)["settings"]["optimizer"] == "RMSprop"
     assert len(steps_of(state)) == 2
     assert min(steps_of(state)) > 0
     assert sum(steps_of(state)) == state["updates"]
