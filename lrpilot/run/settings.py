@@ -97,7 +97,7 @@ class Learning:
     )
     effort_coef: float = option(
         None,
-        "weight of the squared mean of a continuous action, against zigzags (default: 0.01 / 0.001)",
+        "weight of the squared mean of a continuous action (default: 0.01 / 0.001)",
         NOT_NEGATIVE,
     )
     value_coef: float = option(0.5, "weight of the value loss", NOT_NEGATIVE)
