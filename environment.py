@@ -59,7 +59,7 @@ def create_env(env_id: str, args: Settings, device: str = "cpu") -> gymnasium.En
 def create_vector_env(
     env_id: str, args: Settings, num_envs: int, device: str = "cpu", whole_episodes: bool = False
 ) -> VectorEnv:
-    """Resets on the step after an end. With `whole_episodes` ours rest instead, to save the work."""
+    """Resets on the step after an end. With `whole_episodes` ours rest instead, to save work."""
     if env_id in ENV_IDS:
         mode = AutoresetMode.DISABLED if whole_episodes else AutoresetMode.NEXT_STEP
         keywords = _keywords(env_id, args, device)

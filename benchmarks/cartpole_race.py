@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 
-GOAL, LIMIT = 450, 120
+GOAL, LIMIT = 450, 50
 OURS = {
     "lrpilot A3C": "",
     "lrpilot A3C, --num-envs 16": "--num-envs 16",

@@ -20,7 +20,7 @@ Records = list[dict[str, Any]]
 # The kind of record, its key, the chart's title, and how to read it.
 _CHARTS = (
     ("test", "reward_mean", "Test score", "Fixed seeds, no noise. The best one is saved."),
-    ("episode", "reward", "Training reward", "With exploration noise, so lower than the test's."),
+    ("episode", "reward", "Training reward", "With exploration noise."),
     ("test", "val_loss_mean", "Test: final validation loss", "The trainee's, on the fixed seeds."),
     ("episode", "val_loss", "Training: final validation loss", "The trainee's, in each episode."),
     ("update", "entropy", "Entropy", "How much the policy explores."),
