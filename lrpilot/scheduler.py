@@ -154,7 +154,7 @@ class PilotLR(LRScheduler):
                 "scheduler.step(loss), or scheduler.observe(loss) where a framework calls step()."
             )
         action = self._choose(rule.observe(reading))
-        if self._distributed and rule.decision:
+        if self._distributed and (rule.decision or isinstance(rule, DirectRule)):
             # Sharded weights or other hardware could tip a choice, so one rank's counts for all.
             choice = torch.tensor(action, dtype=torch.float64, device=self._collective_device)
             dist.broadcast(choice, group=self._group, group_src=0)

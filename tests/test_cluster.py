@@ -46,7 +46,7 @@ def finish(*machines):
 
 
 def test_two_machines_learn_together_and_recover_from_a_killed_follower(machine):
-    flags = "--max-time 280 --target-score 300 --test-interval 1 --save-interval 0.5 --overwrite"
+    flags = "--max-time 280 --target-score 450 --test-interval 1 --save-interval 0.5 --overwrite"
     leader, follower = machine(0, flags, restarts=1), machine(1, flags)
     leader.wait_for_updates([0, 1])
     assert set(wait_for(lambda: len(leader.agents()) == 2 and leader.agents())) == {
@@ -66,7 +66,7 @@ def test_two_machines_learn_together_and_recover_from_a_killed_follower(machine)
     assert first["updates"] == 0 < second["updates"]
     assert {r["rank"] for r in leader.records("update") if r["time"] > second["time"]} == {0, 1}
     assert (
-        checkpoint.load(leader.folder / "trained_models/CartPole-v1.best.dat")["best_score"] >= 300
+        checkpoint.load(leader.folder / "trained_models/CartPole-v1.best.dat")["best_score"] >= 450
     )
     assert not list(follower.folder.glob("*/*"))
 
