@@ -72,7 +72,7 @@ def useful_flops(task):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", nargs="+", help="architectures to run")
     args = parser.parse_args()
     torch.set_num_threads(1)

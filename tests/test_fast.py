@@ -86,7 +86,7 @@ def test_float32_other_sizes_and_autocast():
         assert (fast(x) - stock(x)).abs().max() < 0.05 * stock(x).abs().max()
 
 
-class Viewing(nn.Conv2d):
+class Subclassed(nn.Conv2d):
     pass
 
 
@@ -105,7 +105,7 @@ def test_what_cannot_be_rewritten_is_left_working():
     for model in (
         CallsView(),
         nn.Sequential(*tied),
-        Viewing(64, 64, 3, padding=1),
+        Subclassed(64, 64, 3, padding=1),
         nn.Conv2d(64, 64, 3, padding=1, groups=2),
         nn.Conv2d(64, 64, 3, padding=1, padding_mode="reflect"),
     ):
@@ -113,3 +113,24 @@ def test_what_cannot_be_rewritten_is_left_working():
         model = accelerate(model, x)
         assert not rewritten(model)
         torch.testing.assert_close(model(x), expected)
+
+
+class ReadsTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relu, self.pool = nn.ReLU(), nn.MaxPool2d(2)
+
+    def forward(self, x):
+        x = self.relu(x)
+        return self.pool(x).sum() + x.sum()
+
+
+def test_pooling_moves_before_a_relu_that_nothing_else_reads():
+    x = torch.randn(2, 3, 6, 6)
+    for model, first in (
+        (nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1)), nn.MaxPool2d),
+        (ReadsTwice(), nn.ReLU),
+    ):
+        expected = model(x)
+        assert type(next(accelerate(model, x).children())) is first
+        assert torch.equal(model(x), expected)

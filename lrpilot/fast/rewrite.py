@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lrpilot.fast.conv import SmallMapConv, axes_of
 from lrpilot.fast.plans import plan_axis
+from lrpilot.fast.pooling import pool_before_relu
 
 # Below this, a plan's transforms cost more than the products that they save.
 _MIN_CHANNELS = 64
@@ -20,6 +21,7 @@ def accelerate(module: nn.Module, example: Tensor, *, weight_decay: bool = True)
     afterwards. `weight_decay=False` promises that the optimizer leaves a weight alone while its
     gradient is zero, which lets it skip the taps that never touch data.
     """
+    pool_before_relu(module)
     holder = nn.Sequential(module)
     sizes, expected = _trace(holder, example)
     uses = Counter(id(p) for _, p in holder.named_parameters(remove_duplicate=False))
