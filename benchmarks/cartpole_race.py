@@ -2,7 +2,7 @@
 
 Every entrant is a fresh process that tests 20 episodes without noise about once a second. "Total"
 counts from its launch, imports and spawning included; "training" from its first episode's end.
-The other libraries run with their defaults, and with RL Zoo's settings for their CartPole tasks.
+The other libraries run with their defaults, and with eight environments, which is much faster.
 """
 
 import argparse
@@ -15,20 +15,20 @@ import sys
 import tempfile
 import time
 
-GOAL, LIMIT = 450, 50
+GOAL, LIMIT = 450, 40
 OURS = {
     "lrpilot A3C": "",
     "lrpilot A3C, --num-envs 16": "--num-envs 16",
     "lrpilot PPO": "--algo ppo",
 }
-ZOO_PPO = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
-ZOO_PPO |= {"learning_rate": 1e-3}
-ZOO_PPO |= {"policy_kwargs": {"lstm_hidden_size": 64, "net_arch": {"pi": [64], "vf": [64]}}}
+TUNED = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
+TUNED |= {"learning_rate": 1e-3}
+TUNED |= {"policy_kwargs": {"lstm_hidden_size": 64, "net_arch": {"pi": [64], "vf": [64]}}}
 THEIRS = {
     "A2C, defaults": (False, 1, {}),
     "A2C, 8 environments": (False, 8, {}),
     "RecurrentPPO, defaults": (True, 1, {}),
-    "RecurrentPPO, tuned": (True, 8, ZOO_PPO),
+    "RecurrentPPO, tuned": (True, 8, TUNED),
 }
 
 

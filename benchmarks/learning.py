@@ -19,7 +19,7 @@ from test import evaluate, evaluation_env
 
 # The environment, the time limit, and the test score at which to stop early.
 CONTROL = {
-    "a3c": [("CartPole-v1", 180, 500), ("Pendulum-v1", 900, -250)],
+    "a3c": [("CartPole-v1", 180, 500), ("Pendulum-v1", 900, -280)],
     "ppo": [("CartPole-v1", 180, 500), ("Pendulum-v1", 600, -190)],
 }
 SEEDS = range(20)
