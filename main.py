@@ -64,11 +64,13 @@ def main() -> int:
         cluster = held.enter_context(join_cluster())
         plan = plan_run(given, cluster, held)
         args, problems = plan.args, problems + plan.problems
+        preparing = time.monotonic()
         try:
             # Nothing is downloaded for a run that will be refused.
             model = None if problems and args.download else build_model(args)
         except UserError as error:
             problems.append(str(error))
+        started += time.monotonic() - preparing  # a first download or decoding is not training
         refuse(cluster.all_problems(problems))
         assert model is not None
         optimizers = build_optimizers(args, model)

@@ -58,7 +58,8 @@ class Run:
         if cluster.leads:
             self._take_over_files(plan)
         self.journal = Journal(args, self.board, stored_settings(args), cluster.leads)
-        threads = max(1, cores() // args.workers) if args.env in ENV_IDS else 1
+        # The test process takes a share too: more threads than cores spin against each other.
+        threads = max(1, cores() // (args.workers + 1)) if args.env in ENV_IDS else 1
         self.children = Children(self.board, threads, args.max_restarts, args.hang_timeout)
         self.signal: signal.Signals | None = None
         self.saved_at = time.monotonic()
