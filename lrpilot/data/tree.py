@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from lrpilot.data.parts import Corpus, Part, Source
 from lrpilot.errors import UserError
 
 DEFAULT_MAX_SIDE = 128
+_NOTICE_FROM = 2000  # images; fewer are decoded before anyone wonders about the silence
 
 _SUFFIX = re.compile(
     r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgnp]m"
@@ -94,6 +96,8 @@ def _read(listing: Listing, max_side: int) -> Corpus:
         coded.sort(key=lambda pair: pair[0])  # the system's spelling of names must not matter
         labels[part] = np.array([label for label, _ in coded])
         paths += [file for _, file in coded]
+    if len(paths) >= _NOTICE_FROM:
+        print(f"Decoding {len(paths):,} images. Later runs read the cache.", file=sys.stderr)
     bounds = np.cumsum([len(y) for y in labels.values()])[:-1]
     pieces = np.split(decode_images(paths, max_side), bounds)
     return Corpus({p: Part(x, labels[p]) for p, x in zip(labels, pieces, strict=True)}, classes)

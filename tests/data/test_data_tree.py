@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lrpilot.data import images, limits, load_splits
+from lrpilot.data import images, limits, load_splits, tree
 from lrpilot.data.images import decode_images
 from lrpilot.errors import UserError
 
@@ -179,3 +179,11 @@ def test_limits_say_how_to_get_under_them(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_IMAGES", 9)
     with pytest.raises(UserError, match="over 9 images"):
         load_splits(root)
+
+
+def test_a_long_decoding_is_announced_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tree, "_NOTICE_FROM", 10)
+    root = make_tree(tmp_path / "photos", "cat", "dog")
+    load_splits(root)
+    load_splits(root)
+    assert capsys.readouterr().err.count("Decoding 10 images") == 1
