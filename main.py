@@ -19,16 +19,19 @@ if TYPE_CHECKING:
     from model import ActorCritic
 
 
-def build_model(args: Settings) -> ActorCritic:
+def build_model(args: Settings, loaded: dict[str, Any] | None = None) -> ActorCritic:
     """Making the environment once, here, also checks the task and prepares its data."""
     import torch
 
     from environment import create_env
+    from lrpilot.checkpoint import inputs_read
     from lrpilot.trainees.user_code import trainer_modules_kept
     from model import MODELS
 
     with trainer_modules_kept(), create_env(args.env, args) as env:
         (inputs,), actions = env.observation_space.shape or (), env.action_space
+    if loaded is not None:
+        inputs = inputs_read(args.env, inputs, loaded["actor"]["observations"])
     torch.manual_seed(args.seed)
     model = MODELS[args.model](inputs, actions, args.hidden_size, args.workers)
     if args.env == PILOT:
@@ -67,7 +70,8 @@ def main() -> int:
         preparing = time.monotonic()
         try:
             # Nothing is downloaded for a run that will be refused.
-            model = None if problems and args.download else build_model(args)
+            loaded = None if args.fine_tunes else plan.loaded
+            model = None if problems and args.download else build_model(args, loaded)
         except UserError as error:
             problems.append(str(error))
         started += time.monotonic() - preparing  # a first download or decoding is not training

@@ -10,11 +10,13 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from lrpilot.control.actor import Actor, ActorSpec
+from lrpilot.envs import PILOT
 from lrpilot.errors import UserError
 from lrpilot.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 SHIPPED = Path(__file__).parent / "pretrained" / "controller.dat"
+_FORMAT_1_FEATURES = 29  # of LRPilot-v0; format 2 has two more, after them
 _KEYS = {
     "episodes": int,
     "updates": int,
@@ -97,9 +99,15 @@ def actor_of(state: dict[str, Any]) -> Actor:
     return build_actor(state["actor"], actor_weights(state))
 
 
+def inputs_read(env_id: str | None, offered: int, stored: int | None) -> int:
+    """How many of an environment's observations a controller with `stored` inputs reads."""
+    return _FORMAT_1_FEATURES if (env_id, stored) == (PILOT, _FORMAT_1_FEATURES) else offered
+
+
 def check_fits(spec: ActorSpec, env: VectorEnv, path: str | os.PathLike) -> None:
     action = env.single_action_space
     size = getattr(action, "n", None) or (action.shape or ())[0]
-    shape = (env.single_observation_space.shape, size, hasattr(action, "n"))
-    if shape != ((spec.observations,), spec.actions, spec.low is None):
+    (offered,) = env.single_observation_space.shape or ()
+    inputs = inputs_read(env.spec.id if env.spec else None, offered, spec.observations)
+    if (inputs, size, hasattr(action, "n")) != (spec.observations, spec.actions, spec.low is None):
         raise UserError(f"{path} was trained on other observations or actions. Leave out --env.")

@@ -22,7 +22,7 @@ from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 BACK_OFF = 4.0
 _IDLE_CALLS = 100
 
@@ -148,6 +148,7 @@ class PilotLR(LRScheduler):
             reading.predictions = logits.detach().float().softmax(-1).cpu().numpy()
         elif rule.decision:
             reading.sample, reading.stands_for = self._sensor.sample(), self._sensor.stands_for
+            reading.network = self._sensor.network
         if rule.decision and not self._losses and not any(e["loss"] for e in self.history):
             self._warn(
                 "PilotLR has not been given the loss, and chooses worse without it. Call "

@@ -1,12 +1,13 @@
 import contextlib
 import io
+import json
 import os
 import random
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, settings
+from support import ROOT, run, settings
 
 from lrpilot import checkpoint
 from lrpilot.errors import UserError
@@ -44,6 +45,25 @@ def test_a_file_of_format_1_still_resumes(state):
     assert actor.act(np.zeros((1, 4)), actor.initial_state(1))[0].shape == (1,)
 
 
+# Written by: main.py --architecture mlp --max-steps 6 --update-freq 3 --val-size 100
+#     --test-episodes 2 --workers 1 --hidden-size 4 --max-episodes 4
+@pytest.mark.parametrize(("version", "features"), [(1, 29), (2, 31)])
+def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features, tmp_path):
+    path = ROOT / f"tests/files/pilot-format-{version}.dat"
+    before = checkpoint.load(path)
+    assert (before["format"], before["actor"]["observations"]) == (version, features)
+    result = run(f"test.py {path} --json --num-episodes 2 --seed 1000000", tmp_path)
+    assert json.loads(result.stdout)["reward_mean"] == pytest.approx(before["best_score"], rel=1e-3)
+
+    latest = tmp_path / "trained_models/LRPilot-v0.dat"
+    checkpoint.save(before, latest)
+    result = run("main.py --load --workers 1 --gpu-ids -1 --max-episodes 8", tmp_path)
+    assert result.returncode == 0, result.stderr
+    after = checkpoint.load(latest)
+    assert after["actor"] == before["actor"]
+    assert after["updates"] > before["updates"]
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -52,7 +72,7 @@ def test_a_file_of_format_1_still_resumes(state):
         (lambda state: b"version https://git-lfs", "not an lrpilot checkpoint"),
         (lambda state: saved(state["model"]), "no format number"),
         (lambda state: saved([1, 2]), "no format number"),
-        (lambda state: saved(state | {"format": 2}), "newer than this lrpilot"),
+        (lambda state: saved(state | {"format": 99}), "newer than this lrpilot"),
         (lambda state: saved(state | {"updates": None}), "lacks updates"),
         (lambda state: saved(state | {"model": {}}), "weights do not fit"),
         (lambda state: saved(state | {"model": {1: 2}}), "weights do not fit"),

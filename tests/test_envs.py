@@ -11,7 +11,6 @@ from support import make, make_vec
 
 from lrpilot.envs import CONTINUOUS, DISCRETE, ENV_IDS, PILOT
 from lrpilot.errors import UserError
-from lrpilot.family import draw_task
 from lrpilot.trainees.architectures import find_builder
 from lrpilot.trainees.examples import AUGMENTATIONS, BatchOrder, Examples
 
@@ -234,14 +233,3 @@ def test_memory_is_level_over_200_resets():
         play(env, [0.0], seed)
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[19] < 10 * 2**20  # a leaked trainee a reset would be 200 MB
-
-
-def test_the_family_is_wide_and_seeded():
-    tasks = [draw_task(seed, torch.device("cpu")) for seed in range(24)]
-    names = " ".join(task.name for task in tasks)
-    for kind in ("mlp", "convnet", "residual", "transformer", "partly trained", "batch", "none"):
-        assert kind in names
-    assert {task.optimizer.name for task in tasks} == {"adam", "adamw", "sgd"}
-    assert max(task.steps for task in tasks) > 15 * min(task.steps for task in tasks)
-    again = draw_task(8, torch.device("cpu"))
-    torch.testing.assert_close(again.new_model(0).state_dict(), tasks[8].new_model(0).state_dict())

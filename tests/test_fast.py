@@ -1,6 +1,7 @@
 """The rewrite is exact. Comparisons are in float64, where rounding cannot hide a mistake."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from lrpilot.control.sensor import Sensor
 from lrpilot.fast import SmallMapConv, accelerate
 
 
@@ -134,3 +136,10 @@ def test_pooling_moves_before_a_relu_that_nothing_else_reads():
         expected = model(x)
         assert type(next(accelerate(model, x).children())) is first
         assert torch.equal(model(x), expected)
+
+
+def test_the_scheduler_sees_the_same_network_in_both_forms():
+    stock, x = torchvision.models.resnet18(), torch.randn(2, 3, 32, 32)
+    fast = accelerate(torchvision.models.resnet18(), x)
+    seen = [Sensor(torch.optim.Adam(model.parameters()), 1).network for model in (stock, fast)]
+    assert seen[0] == seen[1] == [20 / 21, math.log(21)]

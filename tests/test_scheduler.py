@@ -143,8 +143,10 @@ def test_resuming_gives_the_rates_of_an_unbroken_run(order, stop):
     assert second.scheduler.history == unbroken.scheduler.history
 
 
-def test_a_state_of_format_1_resumes():
-    saved = torch.load(ROOT / "tests/files/scheduler-format-1.pt", weights_only=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_state_of_each_format_resumes(version):
+    saved = torch.load(ROOT / f"tests/files/scheduler-format-{version}.pt", weights_only=True)
+    assert saved["scheduler"]["format"] == version
     loop = Loop()
     for name in ("model", "optimizer", "scheduler"):
         getattr(loop, name).load_state_dict(saved[name])

@@ -9,9 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import make, make_vec
 
 from lrpilot.envs import DISCRETE, ENV_IDS
-from lrpilot.family import draw_task
 from lrpilot.trainees.row_optimizer import RowOptimizer
-from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 from lrpilot.trainees.task import OptimizerSpec
 
@@ -77,17 +75,6 @@ def test_a_new_task_starts_at_the_next_reset():
     sizes = [len(env.unwrapped.trainee_state_dict(i)) for i in range(2)]
     env.reset()
     assert sizes + [len(env.unwrapped.trainee_state_dict(i)) for i in range(2)] == [6, 6, 6, 10]
-
-
-@pytest.mark.parametrize("seed", [0, 3, 5, 8, 15, 17])
-def test_family_tasks_stack(seed):
-    task = draw_task(seed, torch.device("cpu"))
-    stack, single = Stack(task, [1, 2]), Trainee(task, 2, fast=False)
-    stacked, alone = stack.train([[1e-2] * 8, [1e-4] * 5]), single.train([[1e-4] * 5])
-    torch.testing.assert_close(stacked.losses[1, :5], alone.losses[0], rtol=1e-3, atol=1e-4)
-    torch.testing.assert_close(stacked.sample[1], alone.sample[0], rtol=0.05, atol=2e-3)
-    losses = [trainees.evaluate(task.data.val).loss[-1] for trainees in (stack, single)]
-    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "sgd"])

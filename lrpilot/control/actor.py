@@ -79,8 +79,12 @@ class Actor(nn.Module):
         """Take up the normaliser's current statistics."""
         self._mean, self._std = self.normaliser.moments()
 
+    def known(self, observations: np.ndarray) -> np.ndarray:
+        """Without the features that were added to the environment after this actor was made."""
+        return observations[..., : self.spec.observations]
+
     def normalise(self, observations: np.ndarray) -> Tensor:
-        scaled = ((observations - self._mean) / self._std).clip(-_CLIP, _CLIP)
+        scaled = ((self.known(observations) - self._mean) / self._std).clip(-_CLIP, _CLIP)
         return torch.from_numpy(scaled.astype(np.float32))
 
     def initial_state(self, batch: int) -> State:

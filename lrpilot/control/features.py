@@ -38,7 +38,15 @@ MOTION_FEATURES = (
     "gradient_change",
     "live_share",
 )
+NETWORK_FEATURES = ("kernel_share", "log_matrices")
 _TINY = 1e-30
+
+
+def network_features(shapes: Sequence[Sequence[int]]) -> list[float]:
+    """What kind of network has these weights: steps that suit a convnet can ruin a transformer."""
+    kernels = [len(shape) > 2 for shape in shapes if len(shape) > 1] or [False]
+    # Capped near the family's deepest networks: further out, it would be a guess.
+    return [sum(kernels) / len(kernels), math.log(min(len(kernels), 32))]
 
 
 @dataclass

@@ -14,7 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from lrpilot.control.features import LOSS_FEATURES, MOTION_FEATURES, LossFeatures, MotionFeatures
+from lrpilot.control.features import (
+    LOSS_FEATURES,
+    MOTION_FEATURES,
+    NETWORK_FEATURES,
+    LossFeatures,
+    MotionFeatures,
+)
 from lrpilot.envs import DISCRETE, PILOT
 
 WARMUP_SHARE = 0.1
@@ -32,6 +38,7 @@ LEVEL_FEATURES = (
     "adaptive_optimizer",
     *LOSS_FEATURES,
     *MOTION_FEATURES,
+    *NETWORK_FEATURES,  # new features go last: an older controller reads those that it knows
 )
 DIRECT_FEATURES = (
     "train_loss",
@@ -60,6 +67,7 @@ class Reading:
     val_loss: float | None = None
     predictions: np.ndarray | None = None  # [examples, classes]
     output_weight: np.ndarray | None = None
+    network: Sequence[float] = (0.0,) * len(NETWORK_FEATURES)
 
 
 @dataclass
@@ -155,8 +163,8 @@ class LevelRule(Rule):
             *self.loss.update(reading.losses),
         ]
         if reading.sample is None or reading.stands_for is None:
-            return features + [0.0] * len(MOTION_FEATURES)
-        return features + self.motion.update(
+            return features + [0.0] * (len(MOTION_FEATURES) + len(NETWORK_FEATURES))
+        motion = self.motion.update(
             reading.sample,
             reading.stands_for,
             steps=steps,
@@ -165,6 +173,7 @@ class LevelRule(Rule):
             loss_scale=self.loss.scale,
             adaptive=self.adaptive,
         )
+        return [*features, *motion, *reading.network]
 
 
 @dataclass

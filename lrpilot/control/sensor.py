@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lrpilot.control.features import network_features
 from lrpilot.control.probe import Probe, choose_coordinates
 
 
@@ -80,7 +81,9 @@ class Sensor:
         params = [p for p in everything if p.requires_grad] or everything
         # Accelerate swaps the parameters of a model that it moves.
         if self.probe is None or everything[0] is not self.first:
-            picks, self.stands_for = choose_coordinates([p.shape for p in params])
+            shapes = [p.shape for p in params]
+            picks, self.stands_for = choose_coordinates(shapes)
+            self.network = network_features(shapes)
             self.probe = Probe([(params[position], index) for position, index in picks])
             self.first: Tensor = everything[0]
         return self.probe

@@ -116,8 +116,9 @@ class Bank:
                 episode = self.episodes[i]
                 losses = arrays["losses"][row, : episode.rule.end - episode.rule.begin].tolist()
                 validation = _validation(arrays, row) if episode.validates else {}
-                sample = arrays["sample"][row]
-                episode.finish_window(Reading(losses, sample, trainees.stands_for, **validation))
+                reading = Reading(losses, arrays["sample"][row], trainees.stands_for, **validation)
+                reading.network = trainees.network
+                episode.finish_window(reading)
 
     def _groups(self, slots: Iterable[int]) -> dict[Trainees, dict[int, int]]:
         groups: dict[Trainees, dict[int, int]] = defaultdict(dict)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,8 @@ from torch import nn
 
 from lrpilot.control.rules import START_LEVEL, warmup_and_decay
 from lrpilot.family import networks, problems
-from lrpilot.family.problems import VAL_SIZE, Problem, log_uniform
+from lrpilot.family.designs import draw_design
+from lrpilot.family.problems import VAL_SIZE, Problem, log_uniform, pick
 from lrpilot.trainees.examples import Examples, TaskData
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.task import OptimizerSpec, Task
@@ -20,56 +20,11 @@ from lrpilot.trainees.task import OptimizerSpec, Task
 SHORTEST, LONGEST = 50, 2400
 
 
-@dataclasses.dataclass
-class _Design:
-    name: str
-    problem: Problem
-    build: Callable[[], nn.Sequential]
-    batch_size: int
-    normalised: bool
-    costly: bool = True
-    stacks_on_cpu: bool = True
-
-
-def _pick(rng: np.random.Generator, *choices: Any) -> Any:
-    return choices[rng.integers(len(choices))]
-
-
-def _mlp(rng: np.random.Generator) -> _Design:
-    images = functools.partial(problems.images, side=_pick(rng, 7, 10))
-    problem = _pick(rng, images, images, problems.classification, problems.regression)(rng)
-    width, depth = _pick(rng, 32, 48, 64, 64, 96, 128, 192, 256, 384), int(rng.integers(1, 7))
-    depth = min(depth, 2 + 100_000 // width**2)
-    norm = _pick(rng, "none", "none", "batch", "batch", "layer")
-    activation, residual = _pick(rng, "relu", "relu", "relu", "gelu", "tanh"), rng.random() < 0.4
-    sizes = (problem.x[0].numel(), problem.outputs, width, depth)
-    build = functools.partial(networks.mlp, *sizes, norm, activation, residual)
-    name = f"{'residual ' * residual}mlp {depth}x{width} ({norm} norm)"
-    costly = width * width * (depth - 1) > 20_000
-    return _Design(name, problem, build, _pick(rng, 16, 32, 32, 64, 128), norm != "none", costly)
-
-
-def _convnet(rng: np.random.Generator) -> _Design:
-    width, stages = _pick(rng, 8, 16, 16, 32), _pick(rng, 2, 3)
-    norm, residual = rng.random() < 0.7, rng.random() < 0.5
-    build = functools.partial(networks.convnet, 10, width, stages, norm, residual)
-    name = f"{'residual ' * residual}convnet {stages}x{width} ({'batch' if norm else 'none'} norm)"
-    return _Design(name, problems.images(rng, 8), build, _pick(rng, 16, 32, 32, 64), norm)
-
-
-def _transformer(rng: np.random.Generator) -> _Design:
-    length, width, depth = _pick(rng, 8, 16, 24), _pick(rng, 16, 32, 64, 96), _pick(rng, 1, 2, 2)
-    problem, norm_first = problems.sequences(rng, length), rng.random() < 0.7
-    sizes = (problem.outputs, length, width, depth)
-    build = functools.partial(networks.transformer, *sizes, norm_first, _pick(rng, 0.02, 0.2, 1.0))
-    return _Design(f"transformer {depth}x{width}", problem, build, _pick(rng, 4, 8, 16), False)
-
-
 def _optimizer(rng: np.random.Generator) -> OptimizerSpec:
-    name = _pick(rng, "adam", "adam", "adam", "adamw", "adamw", "sgd", "sgd")
-    decay = {"adam": 0.0, "adamw": _pick(rng, 0.01, 0.1), "sgd": _pick(rng, 0.0, 1e-4, 5e-4)}[name]
-    momentum = _pick(rng, *[0.9] * 7, 0.95, 0.8, 0.0 if name == "sgd" else 0.5)
-    return OptimizerSpec(name, decay, momentum, _pick(rng, 0.999, 0.999, 0.99, 0.95))
+    name = pick(rng, "adam", "adam", "adam", "adamw", "adamw", "sgd", "sgd")
+    decay = {"adam": 0.0, "adamw": pick(rng, 0.01, 0.1), "sgd": pick(rng, 0.0, 1e-4, 5e-4)}[name]
+    momentum = pick(rng, *[0.9] * 7, 0.95, 0.8, 0.0 if name == "sgd" else 0.5)
+    return OptimizerSpec(name, decay, momentum, pick(rng, 0.999, 0.999, 0.99, 0.95))
 
 
 def _scaled(
@@ -97,7 +52,7 @@ def _data(
     return TaskData(train, val, val, problem.outputs)  # a family task is never reported on
 
 
-def _partly_trained(rng: np.random.Generator, task: Task, rate: float) -> Callable[[], nn.Module]:
+def _pretrained(rng: np.random.Generator, task: Task, rate: float) -> Callable[[], nn.Module]:
     """Train a while, then keep the output layer or, as fine-tuning does, draw a new one."""
     trainee = Trainee(task, int(rng.integers(2**31)), precision="fp32")
     trainee.train([[rate * warmup_and_decay(step, task.steps) for step in range(task.steps)]])
@@ -114,22 +69,46 @@ def _partly_trained(rng: np.random.Generator, task: Task, rate: float) -> Callab
     return build
 
 
+def _fine_tuning(
+    rng: np.random.Generator, task: Task, problem: Problem, rate: float, noise: float
+) -> Task:
+    """With little data a high rate has much to destroy; with new data it has much to change."""
+    scarce, count = rng.random() < 0.5, len(task.data.train)
+    examples = math.ceil(log_uniform(rng, 0.1, 1.0) * min(1500, count // 3))
+    source = problem if rng.random() < (0.7 if scarce else 0.2) else problems.shifted(rng, problem)
+    earlier = dataclasses.replace(
+        task,
+        data=_data(rng, source, slice(examples if scarce else 0, None), 0.0, task.device),
+        optimizer=OptimizerSpec(),
+        steps=round(log_uniform(rng, 150, 600)),
+    )
+    name = f"partly trained {task.name}"
+    task = dataclasses.replace(task, name=name, build=_pretrained(rng, earlier, rate))
+    if not scarce:
+        return task
+    passes = log_uniform(rng, 1, 8)
+    return dataclasses.replace(
+        task,
+        data=_data(rng, problem, slice(examples), noise / 3, task.device),
+        steps=min(task.steps, max(SHORTEST, round(passes * examples / task.batch_size))),
+    )
+
+
 def draw_task(seed: int, device: torch.device) -> Task:
     rng = np.random.default_rng(seed)
-    design = _pick(rng, *[_mlp] * 7, *[_convnet] * 2, *[_transformer] * 2)(rng)
-    problem, optimizer = design.problem, _optimizer(rng)
+    design, optimizer = draw_design(rng), _optimizer(rng)
     # Under normalisation the weights' scale moves the best rate without changing the function.
-    scale = log_uniform(rng, 0.15, 5.0) if design.normalised else log_uniform(rng, 0.6, 2.5)
-    head = _pick(rng, 1.0, 1.0, 1.0, 1.0, 2.0, 0.3, 0.01)
-    short = design.costly and rng.random() < 0.85
+    scale = log_uniform(rng, 0.2, 5.0) if design.normalised else log_uniform(rng, 0.6, 2.5)
+    head = pick(rng, 1.0, 1.0, 1.0, 1.0, 1.0, 2.0, 0.3, 0.01)
+    short = design.costly and rng.random() < 0.9
     steps = round(log_uniform(rng, SHORTEST, 400 if short else LONGEST))
-    noise = _pick(rng, 0.0, 0.0, 0.0, 0.1, 0.3)
-    fresh = rng.random() < 0.75
-    bulk = log_uniform(rng, 1, 5 if fresh else 30) * (rng.random() < (0.2 if fresh else 0.6))
+    noise = pick(rng, 0.0, 0.0, 0.0, 0.0, 0.1, 0.3)
+    fresh = rng.random() < 0.6
+    bulk = log_uniform(rng, 1, 5 if fresh else 30) * (rng.random() < (0.1 if fresh else 0.55))
     task = Task(
-        name=f"{design.name} on {problem.name}",
+        name=f"{design.name} on {design.problem.name}",
         build=functools.partial(_scaled, design.build, scale, head, bulk),
-        data=_data(rng, problem, slice(None), noise, device),
+        data=_data(rng, design.problem, slice(None), noise, device),
         optimizer=optimizer,
         batch_size=design.batch_size,
         steps=steps,
@@ -139,19 +118,5 @@ def draw_task(seed: int, device: torch.device) -> Task:
     )
     if fresh:
         return task
-    # Fine-tuning sees less data than pre-training did, so a high rate has something to destroy.
-    examples = math.ceil(log_uniform(rng, 0.1, 1.0) * min(1500, len(task.data.train) // 3))
-    earlier = dataclasses.replace(
-        task,
-        data=_data(rng, problem, slice(examples, None), 0.0, device),
-        optimizer=OptimizerSpec(),
-        steps=round(log_uniform(rng, 100, 600)),
-    )
-    passes = log_uniform(rng, 1, 8)
-    return dataclasses.replace(
-        task,
-        name="partly trained " + task.name,
-        build=_partly_trained(rng, earlier, 6e-3 * min(scale, 1.0)),
-        data=_data(rng, problem, slice(examples), noise / 3, device),
-        steps=min(steps, max(SHORTEST, round(passes * examples / task.batch_size))),
-    )
+    rate = 6e-3 * min(scale, 1.0) * (log_uniform(rng, 1, 6) if design.normalised else 1)
+    return _fine_tuning(rng, task, design.problem, rate, noise)

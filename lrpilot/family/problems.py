@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,10 @@ class Problem:
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+
+def pick(rng: np.random.Generator, *choices: Any) -> Any:
+    return choices[rng.integers(len(choices))]
 
 
 def _normal(rng: np.random.Generator, *shape: int) -> Tensor:
@@ -69,7 +74,7 @@ def _teacher(rng: np.random.Generator, outputs: int) -> tuple[Tensor, Tensor]:
     for _ in range(rng.integers(1, 4)):
         mixed = hidden @ _normal(rng, hidden.shape[1], 32) / math.sqrt(hidden.shape[1])
         mixed = mixed * rng.uniform(0.8, 2.0) + 0.3 * _normal(rng, 32)
-        hidden = (torch.tanh, torch.relu, torch.sin)[rng.integers(3)](mixed)
+        hidden = pick(rng, torch.tanh, torch.relu, torch.sin)(mixed)
     y = hidden @ _normal(rng, 32, outputs)
     spectrum = torch.arange(1, causes + 1) ** -rng.uniform(0, 1)
     x = (latent * spectrum) @ _normal(rng, causes, int(causes * rng.uniform(1, 3)))
@@ -91,7 +96,7 @@ def regression(rng: np.random.Generator) -> Problem:
         x, y = _teacher(rng, outputs)
         noise = log_uniform(rng, 0.03, 0.6) * _normal(rng, *y.shape)
         problem = Problem("regression", x, y + noise, outputs)
-    problem.y = (problem.y + rng.uniform(0, 1)) * log_uniform(rng, 0.3, 4)
+    problem.y = (problem.y + rng.uniform(0, 1)) * log_uniform(rng, 0.2, 10)
     return problem
 
 
@@ -105,6 +110,20 @@ def sequences(rng: np.random.Generator, length: int) -> Problem:
         vocabulary, name = int(log_uniform(rng, 16, 80)), "language"
         tokens = _language(rng, vocabulary, length + 1)
     return Problem(name, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous(), vocabulary)
+
+
+def shifted(rng: np.random.Generator, problem: Problem) -> Problem:
+    """A related problem, to pre-train on: some tokens or inputs swapped, or the images turned."""
+    x, y = problem.x, problem.y
+    if x.dim() == 4:
+        x = pick(rng, x.mT, x.flip(2), -x, -x.mT).contiguous()
+        return Problem(problem.name, x, y, problem.outputs)
+    order = np.arange(x.shape[1] if x.is_floating_point() else problem.outputs)
+    moved = order[rng.random(len(order)) < rng.uniform(0.1, 0.8)]
+    order[moved] = rng.permutation(moved)
+    swap = torch.from_numpy(order)
+    x, y = (x[:, swap], y) if x.is_floating_point() else (swap[x], swap[y])
+    return Problem(problem.name, x, y, problem.outputs)
 
 
 def _language(rng: np.random.Generator, vocabulary: int, length: int) -> Tensor:

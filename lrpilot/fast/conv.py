@@ -34,9 +34,10 @@ class _WithZeroGradient(torch.autograd.Function):
 class SmallMapConv(nn.Module):
     """Stands in for a Conv2d, and has the same `state_dict`.
 
-    The kernel is held as `live` and `dead` taps, each [taps, in, out]. Dead taps only ever meet
-    padding. With `weight_decay` they get a zero gradient, so that any optimizer decays them as it
-    would in the stock layer; without, they get none and the optimizer skips them.
+    The kernel is held as `live` taps, [taps, in, out], and `dead` ones, which only ever meet
+    padding. Those lie flat, so that `PilotLR` does not take them for a layer. With `weight_decay`
+    they get a zero gradient, so that any optimizer decays them as it would in the stock layer;
+    without, they get none and the optimizer skips them.
     """
 
     def __init__(self, conv: nn.Conv2d, size: tuple[int, int], weight_decay: bool) -> None:
@@ -81,12 +82,14 @@ class SmallMapConv(nn.Module):
 
     def _split(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         taps = weight.flatten(2).permute(2, 1, 0)
-        return taps[self.live_taps].contiguous(), taps[self.dead_taps].contiguous()
+        return taps[self.live_taps].contiguous(), taps[self.dead_taps].flatten()
 
     @property
     def weight(self) -> Tensor:
         """A differentiable copy of the kernel in the stock layout."""
-        taps = self.live if self.dead is None else torch.cat([self.live, self.dead])
+        taps = self.live
+        if self.dead is not None:
+            taps = torch.cat([taps, self.dead.view(-1, *taps.shape[1:])])
         return taps[self.slots].permute(2, 1, 0).reshape(self.shape)
 
     def locate(self, index: Tensor) -> Tensor:

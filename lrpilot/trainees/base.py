@@ -33,6 +33,7 @@ class Trainees(ABC):
     """`size` trainees on one task, each with its own weights, optimizer state and batch order."""
 
     stands_for: np.ndarray  # see choose_coordinates
+    network: list[float]  # see network_features
 
     def __init__(self, task: Task, seeds: Sequence[int], graph: bool) -> None:
         self.task, self.size, self.device = task, len(seeds), task.device

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lrpilot.control.features import network_features
 from lrpilot.control.probe import Probe, choose_coordinates
 from lrpilot.fast import SmallMapConv, accelerate
 from lrpilot.trainees.base import Trainees
@@ -37,6 +38,7 @@ class Trainee(Trainees):
         # Coordinates are chosen on the stock model, so that both forms give the same features.
         shapes = {name: p.shape for name, p in self.model.named_parameters() if p.requires_grad}
         picks, self.stands_for = choose_coordinates(list(shapes.values()))
+        self.network = network_features(list(shapes.values()))
         if fast:
             example = task.data.train.batch(torch.arange(2, device=self.device))[0]
             decays = task.optimizer.weight_decay > 0

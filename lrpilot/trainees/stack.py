@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from lrpilot.control.features import network_features
 from lrpilot.control.probe import choose_coordinates
 from lrpilot.trainees.base import Trainees
 from lrpilot.trainees.examples import example_losses
@@ -43,7 +44,9 @@ class Stack(Trainees):
         for row, seed in enumerate(seeds):
             self._copy_in(row, models[seed])
 
-        picks, self.stands_for = choose_coordinates([p.shape for p in trained.values()])
+        shapes = [p.shape for p in trained.values()]
+        picks, self.stands_for = choose_coordinates(shapes)
+        self.network = network_features(shapes)
         self.picks = [
             (i, self._stored_index(self.leaves[i], index).to(self.device)) for i, index in picks
         ]

@@ -1,0 +1,88 @@
+"""Fits an actor to sweeps: from whatever a run has shown so far, head for the task's best level.
+
+An episode gives reinforcement learning one noisy number for 30 decisions. A sweep prices every
+level at every decision of its runs, and can be learned from again and again.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lrpilot.control.actor import Actor
+from lrpilot.control.rules import LEVEL_FEATURES
+from lrpilot.family.sweep import DECISIONS, REACH, SPACING, Sweep
+
+_STEP = 0.1
+_LEVELS = np.arange(-18, 6, _STEP)
+_WORST = 0.7  # in log loss; a run that is twice as bad as the best has simply failed
+_LEAST_RISE, _RISE_ABOVE = 0.06, 0.15  # log loss for each e-fold of the level, outside a sweep
+_BLUR = 0.35  # a sweep's losses are noisy, and no controller holds a level more exactly
+_GAIN = 0.6  # the share of the way to its estimate that one decision goes
+_PULL, _EFFORT = 0.1, 0.002
+_JITTER = 0.3  # in standard deviations of a feature; without it the actor memorises tasks
+_EXACT = ("progress", "decision_share", "last_action", "adaptive_optimizer")
+_BATCH, _RATE = 48, 4e-3
+
+
+def informative(sweep: Sweep) -> bool:
+    """Not so if no level learns anything, or if all diverge."""
+    return bool(sweep.losses.max() > 1.05 * sweep.losses.min() > 0)
+
+
+def level_costs(sweep: Sweep) -> np.ndarray:
+    """The log of the final loss over the best, for each of `_LEVELS`."""
+    costs = np.minimum(np.log(sweep.losses / sweep.losses.min()), _WORST)
+    below, above = (sweep.targets[0] - _LEVELS).clip(0), (_LEVELS - sweep.targets[-1]).clip(0)
+    steeper = max((costs[0] - costs[1]) / SPACING - _LEAST_RISE, 0)
+    curve = np.interp(_LEVELS, sweep.targets, costs)
+    curve += _LEAST_RISE * below + steeper * below.clip(max=1) + _RISE_ABOVE * above
+    kernel = np.exp(-0.5 * (np.arange(-12, 13) * _STEP / _BLUR) ** 2)
+    curve = np.convolve(np.pad(curve, 12, "edge"), kernel / kernel.sum(), "valid")
+    return curve - curve.min()
+
+
+def _interpolate(curves: Tensor, levels: Tensor) -> Tensor:
+    """[runs, len(_LEVELS)] at [runs, decisions], with a gradient towards the cheaper side."""
+    place = ((levels - _LEVELS[0]) / _STEP).clamp(0, len(_LEVELS) - 1.001)
+    left = place.long()
+    return torch.lerp(curves.gather(1, left), curves.gather(1, left + 1), place - left)
+
+
+def imitate(actor: Actor, sweeps: Sequence[Sweep], updates: int, seed: int) -> None:
+    """Sets the actor's weights and its observation statistics."""
+    sweeps = list(filter(informative, sweeps))
+    observations = np.concatenate([sweep.observations for sweep in sweeps])
+    levels = torch.from_numpy(np.concatenate([sweep.levels for sweep in sweeps]))
+    runs = torch.tensor([len(sweep.losses) for sweep in sweeps])
+    curves = torch.from_numpy(np.stack([level_costs(sweep) for sweep in sweeps])).float()
+    curves, chances = curves.repeat_interleave(runs, 0), (1 / runs).repeat_interleave(runs)
+    best = torch.from_numpy(_LEVELS).float()[curves.argmin(1, keepdim=True)]
+    actor.normaliser.update(0, observations[levels.isfinite().numpy()])
+    actor.refresh()
+    inputs = actor.normalise(observations)
+    matters = torch.ones(DECISIONS)
+    matters[:4] = matters[-4:] = 0.3  # the base schedule is near zero there
+    weights, levels = matters * levels.isfinite(), levels.nan_to_num()
+    jitter = _JITTER * torch.tensor([name not in _EXACT for name in LEVEL_FEATURES])
+
+    generator = torch.Generator().manual_seed(seed)
+    optimizer = torch.optim.AdamW(actor.parameters(), weight_decay=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, updates, pct_start=0.1)
+    never = torch.zeros(DECISIONS, _BATCH, dtype=torch.bool)
+    for _ in range(updates):
+        batch = torch.multinomial(chances, _BATCH, replacement=True, generator=generator)
+        noise = torch.randn(1 + DECISIONS, _BATCH, len(jitter), generator=generator)
+        noisy = inputs[batch].transpose(0, 1) + jitter * (noise[0] + noise[1:])
+        outputs = actor.unroll(noisy, actor.initial_state(_BATCH), never)[0][..., 0].T
+        aim = levels[batch] + REACH / _GAIN * outputs.tanh()
+        # The cost is flat far from the best level, where only the pull shows the way.
+        pull = F.huber_loss(aim, best[batch].expand_as(aim), reduction="none")
+        losses = _interpolate(curves[batch], aim) + _PULL * pull + _EFFORT * outputs.square()
+        optimizer.zero_grad()
+        ((losses * weights[batch]).sum() / weights[batch].sum()).backward()
+        torch.nn.utils.clip_grad_norm_(actor.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()

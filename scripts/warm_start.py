@@ -1,0 +1,57 @@
+"""Sweep tasks of the family, fit a controller to the sweeps, and save it for `main.py --load`."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import torch
+
+from lrpilot import checkpoint
+from lrpilot.errors import UserError, exit_on_user_error, refuse
+from lrpilot.family.imitate import imitate, informative
+from lrpilot.family.library import FIRST_FITTED_SEED, family_sweeps
+from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
+from lrpilot.flags import FlagParser
+from lrpilot.run.link import Link
+from lrpilot.run.settings import resolve
+from lrpilot.run.state import snapshot
+from main import build_model
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmStart:
+    """The warm start"""
+
+    tasks: int = option(800, "tasks to sweep; one takes about 7 s of a core", COUNT)
+    sweeps: str = option("runs/sweeps", "where sweeps are kept; a second command reuses them")
+    updates: int = option(1000, "steps of the fit", COUNT)
+    seed: int = option(1, "seeds the fit", WHOLE)
+    save_model_dir: str = option("trained_models", "where LRPilot-v0.dat goes")
+
+
+def main() -> None:
+    given, problems = FlagParser(__doc__, WarmStart).read()
+    own = take(WarmStart, given)
+    refuse(problems + bad_values(own))
+    flags = {"seed": own.seed, "save_model_dir": own.save_model_dir}
+    args, _ = resolve({"family": True, "workers": 1, "gpu_ids": (-1,), **flags})
+    if args.latest_path.exists() or args.best_path.exists():
+        raise UserError(f"{own.save_model_dir} holds a run. Choose another --save-model-dir.")
+    seeds = range(FIRST_FITTED_SEED, FIRST_FITTED_SEED + own.tasks)
+    sweeps = list(filter(informative, family_sweeps(seeds, Path(own.sweeps))))
+    if not sweeps:
+        raise UserError("The rate mattered on none of these tasks. Give more --tasks.")
+
+    torch.set_num_threads(1)
+    model = build_model(args)
+    imitate(model.actor, sweeps, own.updates, own.seed)
+    torch.nn.init.zeros_(model.critic[-1].weight)  # an untrained critic would only add noise
+    checkpoint.save(snapshot(args, model, [], Link.alone(args).board), args.latest_path)
+    runs = sum(len(sweep.losses) for sweep in sweeps)
+    print(f"Fitted {runs} runs of {len(sweeps)} tasks. Wrote {args.latest_path}.")
+
+
+if __name__ == "__main__":
+    exit_on_user_error(main)
