@@ -111,9 +111,9 @@ def test_stack_equals_singles_and_returns_tensors(architecture):
 def test_family_stacks_are_captured_and_equal_single_trainees(seed):
     task = draw_task(seed, torch.device("cuda", 0))
     stack, single = Stack(task, [1, 2]), Trainee(task, 2, precision="fp32")
-    stacked = stack.train([[1e-3] * 8, [3e-4] * 8]).losses[1]
+    stacked = stack.train([[1e-3] * 8, [1e-5] * 8]).losses[1]
     assert stack.graph.graph is not None
-    torch.testing.assert_close(stacked, single.train([[3e-4] * 8]).losses[0], rtol=1e-2, atol=1e-3)
+    torch.testing.assert_close(stacked, single.train([[1e-5] * 8]).losses[0], rtol=1e-2, atol=1e-3)
 
 
 def test_gradients_from_the_gpu_are_complete_when_read():

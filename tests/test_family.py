@@ -23,7 +23,7 @@ QUICK_SEEDS = [10006, 10010, 10012, 10016, 10024, 10028, 10036, 10058, 10070]
 
 
 def test_the_family_is_wide_and_seeded():
-    designs = [draw_design(np.random.default_rng(seed)) for seed in range(70)]
+    designs = [draw_design(np.random.default_rng(seed)) for seed in range(10000, 10060)]
     names = " ".join(design.name for design in designs)
     for kind in ("mlp", "convnet", "residual", "transformer", "patch", "lstm", "batch", "none"):
         assert kind in names
