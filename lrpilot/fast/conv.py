@@ -87,7 +87,7 @@ class SmallMapConv(nn.Module):
     @property
     def weight(self) -> Tensor:
         """A differentiable copy of the kernel in the stock layout."""
-        taps = self.live
+        taps: Tensor = self.live
         if self.dead is not None:
             taps = torch.cat([taps, self.dead.view(-1, *taps.shape[1:])])
         return taps[self.slots].permute(2, 1, 0).reshape(self.shape)
