@@ -17,7 +17,7 @@ from common import ROOT
 PAIR = "--methods pilot linear"
 HEADLINE = {
     "resnet18": "--built-with 1e-5 1e-3 1e-1",
-    "resnet18_long": f"{PAIR} --rates 3e-4 1e-3 3e-3",
+    "resnet18_long": f"{PAIR} --rates 1e-3 3e-3 1e-2",
 }
 OTHERS = {
     "resnet18_sgd": f"{PAIR} --rates 3e-4 1e-3 3e-3 1e-2 3e-2 1e-1 3e-1",

@@ -27,7 +27,7 @@ def test_the_family_is_wide_and_seeded():
     names = " ".join(design.name for design in designs)
     for kind in ("mlp", "convnet", "residual", "transformer", "patch", "lstm", "batch", "none"):
         assert kind in names
-    tasks = [draw_task(seed, CPU) for seed in (*QUICK_SEEDS, 10008, 10184)]
+    tasks = [draw_task(seed, CPU) for seed in (*QUICK_SEEDS, 10008, 10031)]
     assert {task.optimizer.name for task in tasks} == {"adam", "adamw", "sgd"}
     assert max(task.steps for task in tasks) > 30 * min(task.steps for task in tasks)
     again = draw_task(10008, CPU)
