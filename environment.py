@@ -13,7 +13,7 @@ from lrpilot.envs import ENV_IDS, PILOT
 from lrpilot.envs.options import ENV_KEYWORDS
 from lrpilot.errors import UserError
 from lrpilot.run.settings import Settings
-from lrpilot.trainees.user_code import load_module
+from lrpilot.tasks.user_code import load_module
 
 
 def use_device(gpu_id: int) -> str:

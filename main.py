@@ -7,6 +7,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
+from lrpilot.control.rules import LEVEL_FEATURES
 from lrpilot.envs import PILOT
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.flags import FlagParser
@@ -25,7 +26,7 @@ def build_model(args: Settings, loaded: dict[str, Any] | None = None) -> ActorCr
 
     from environment import create_env
     from lrpilot.checkpoint import inputs_read
-    from lrpilot.trainees.user_code import trainer_modules_kept
+    from lrpilot.tasks.user_code import trainer_modules_kept
     from model import MODELS
 
     with trainer_modules_kept(), create_env(args.env, args) as env:
@@ -33,7 +34,8 @@ def build_model(args: Settings, loaded: dict[str, Any] | None = None) -> ActorCr
     if loaded is not None:
         inputs = inputs_read(args.env, inputs, loaded["actor"]["observations"])
     torch.manual_seed(args.seed)
-    model = MODELS[args.model](inputs, actions, args.hidden_size, args.workers)
+    curves_at = len(LEVEL_FEATURES) if args.controls == "all" else None
+    model = MODELS[args.model](inputs, actions, args.hidden_size, args.workers, curves_at)
     if args.env == PILOT:
         model.actor.set_std(0.27)  # its actions compound, so a little noise explores a long way
     return model.share_memory()

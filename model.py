@@ -30,12 +30,17 @@ class ActorCritic(nn.Module):
     encoder: str
 
     def __init__(
-        self, num_inputs: int, action_space: spaces.Space, hidden_size: int = 64, writers: int = 1
+        self,
+        num_inputs: int,
+        action_space: spaces.Space,
+        hidden_size: int = 64,
+        writers: int = 1,
+        curves_at: int | None = None,
     ) -> None:
         super().__init__()
         if isinstance(action_space, spaces.Box):
             low, high = action_space.low.ravel().tolist(), action_space.high.ravel().tolist()
-            spec = ActorSpec(self.encoder, num_inputs, len(low), hidden_size, low, high)
+            spec = ActorSpec(self.encoder, num_inputs, len(low), hidden_size, low, high, curves_at)
         else:
             assert isinstance(action_space, spaces.Discrete)
             spec = ActorSpec(self.encoder, num_inputs, int(action_space.n), hidden_size)
@@ -48,7 +53,7 @@ class ActorCritic(nn.Module):
         state = (rollout.state[0], rollout.state[1])
         outputs, memory = self.actor.unroll(rollout.inputs, state, rollout.fresh)
         values = self.critic(torch.cat([rollout.inputs, memory.detach()], dim=2))[..., 0]
-        log_probs, entropy = self.actor.judge(outputs[:-1], rollout.choices)
+        log_probs, entropy = self.actor.log_prob_and_entropy(outputs[:-1], rollout.choices)
         effort = outputs[:-1].square().mean(dim=2) * (not self.actor.discrete)
         return Replay(log_probs, entropy, effort, values)
 

@@ -42,7 +42,7 @@ class Agent:
     def take_observations(self) -> np.ndarray:
         """The raw observations that were acted on while exploring, since the last call."""
         seen, self.seen = self.seen, []
-        return self.actor.known(np.concatenate(seen))
+        return self.actor.own_features(np.concatenate(seen))
 
     def collect(self, steps: int, whole_episodes: bool = False) -> Rollout | None:
         """Up to `steps` steps; None if there was none.

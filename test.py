@@ -19,8 +19,8 @@ from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
-from lrpilot.run.link import Link, Phase
 from lrpilot.run.machine import gpu_problems
+from lrpilot.run.progress import Phase, Reporter
 from lrpilot.run.settings import Settings, inherited, resolve
 from lrpilot.run.state import snapshot
 from model import ActorCritic
@@ -60,11 +60,11 @@ def test(
     args: Settings,
     shared_model: ActorCritic,
     optimizers: Sequence[Optimizer] = (),
-    link: Link | None = None,
+    link: Reporter | None = None,
 ) -> None:
     """Test now and then, and once more at the end. Without a `link`, test once."""
     setproctitle("Test Agent")
-    link = link or Link.alone(args, Phase.FINAL_TEST)
+    link = link or Reporter.alone(args, Phase.FINAL_TEST)
     board, env = link.board, evaluation_env(args, args.test_episodes)
     seeds = range(SELECTION_SEED, SELECTION_SEED + args.test_episodes)
 

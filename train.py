@@ -14,7 +14,7 @@ from environment import create_vector_env, use_device
 from lrpilot.rl.losses import a3c_terms, explained_variance, ppo_terms
 from lrpilot.rl.returns import discounted_returns, gae, group_advantages
 from lrpilot.rl.rollout import Rollout
-from lrpilot.run.link import Link
+from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import Settings, discount_for
 from model import ActorCritic, Replay
 from player_util import Agent
@@ -28,11 +28,11 @@ def train(
     args: Settings,
     shared_model: ActorCritic,
     optimizer: Optimizer,
-    link: Link | None = None,
+    link: Reporter | None = None,
 ) -> None:
     """Train until the budget is spent. Without a `link` the worker keeps its own counts."""
     setproctitle(f"Train Agent: {rank}")
-    link = link or Link.alone(args)
+    link = link or Reporter.alone(args)
     # The counts are part of the seed, so that a resumed or restarted worker meets new episodes.
     rng = np.random.default_rng([args.seed, rank, link.board.totals()["steps"]])
     grouped = args.group_size > 1
@@ -125,7 +125,7 @@ def push(
     model: ActorCritic,
     shared_model: ActorCritic,
     optimizer: Optimizer,
-    link: Link,
+    link: Reporter,
     terms: dict[str, Tensor],
     replay: Replay,
     valid: Tensor,

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from common import hardware, seconds
 
 from lrpilot.run.cluster import Cluster
-from lrpilot.run.link import Link
 from lrpilot.run.merger import Merger, drain
+from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import resolve
 from main import build_model
 
@@ -25,7 +25,7 @@ def measure(rank, folder, options):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     args, _ = resolve({"architecture": "mlp", "workers": options.workers, "gpu_ids": (-1,)})
-    link = Link.alone(args)
+    link = Reporter.alone(args)
     merger = Merger(Cluster(rank, 2), build_model(args), link.board, args.sync_interval)
     for i in range(options.records):
         link.episode({"reward": i / 7, "length": 20, "val_loss": i / 9, "train_loss": i / 11})

@@ -9,9 +9,9 @@ from common import hardware
 
 from lrpilot.compare.runner import evaluate, train
 from lrpilot.compare.settings import Job
-from lrpilot.family import draw_task
 from lrpilot.family.imitate import informative
 from lrpilot.family.library import REPORTED_SEEDS, family_sweeps
+from lrpilot.tasks.family.draw import draw_task
 
 
 def main():

@@ -15,9 +15,9 @@ import torchvision
 from torch import nn
 
 from lrpilot.envs.options import TaskOptions
-from lrpilot.envs.tasks import make_task
-from lrpilot.trainees.examples import Examples, TaskData
-from lrpilot.trainees.task import OptimizerSpec, Task
+from lrpilot.tasks.examples import Examples, TaskData
+from lrpilot.tasks.making import make_task
+from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
 ADAMW = OptimizerSpec("adamw", weight_decay=0.01)
 CONTEXT = 64
@@ -97,7 +97,7 @@ def friedman(device):
     def build():
         return torchvision.ops.MLP(10, [128, 128, 128, 1], activation_layer=nn.SiLU)
 
-    return Task("MLP on Friedman #1", build, data, OptimizerSpec(), batch_size=64, steps=2000)
+    return TensorTask("MLP on Friedman #1", build, data, OptimizerSpec(), batch_size=64, steps=2000)
 
 
 def _text(device):
@@ -145,8 +145,8 @@ class Recurrent(nn.Module):
 
 
 def transformer_lm(device):
-    return Task("transformer language model", Transformer, _text(device), ADAMW, 8, 500)
+    return TensorTask("transformer language model", Transformer, _text(device), ADAMW, 8, 500)
 
 
 def lstm_lm(device):
-    return Task("LSTM language model", Recurrent, _text(device), OptimizerSpec(), 16, 500)
+    return TensorTask("LSTM language model", Recurrent, _text(device), OptimizerSpec(), 16, 500)

@@ -11,12 +11,12 @@ from common import hardware, seconds
 
 from lrpilot import PilotLR, checkpoint
 from lrpilot.control.rules import Rule
-from lrpilot.envs.bank import Bank
+from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import TaskOptions
-from lrpilot.envs.tasks import find_device, make_task
-from lrpilot.run.link import Link
+from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore
+from lrpilot.tasks.making import find_device, make_task
 from main import build_model, build_optimizers
 from train import train
 
@@ -38,14 +38,14 @@ def worker_share(device, episodes):
     """All of a real worker's loop but the trainee. The features count as the controller's."""
     gpu = device.index if device.type == "cuda" else -1
     args, _ = resolve({"workers": 1, "gpu_ids": (gpu,), "max_episodes": episodes})
-    model, link, trainee, features = build_model(args), Link.alone(args), [], []
+    model, link, trainee, features = build_model(args), Reporter.alone(args), [], []
     restore(checkpoint.load(checkpoint.SHIPPED), model, [])
     (optimizer,) = build_optimizers(args, model)
     _receiver, link.pipe = torch.multiprocessing.Pipe(duplex=False)
     with (
-        timed(Bank, "__init__", trainee),
-        timed(Bank, "reset", trainee),
-        timed(Bank, "step", trainee),
+        timed(EpisodeBatch, "__init__", trainee),
+        timed(EpisodeBatch, "reset", trainee),
+        timed(EpisodeBatch, "step", trainee),
         timed(Rule, "observe", features),
     ):
         total = seconds(lambda: train(0, args, model, optimizer, link))

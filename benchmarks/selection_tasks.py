@@ -14,9 +14,9 @@ import torch
 import torchvision
 from torch import nn
 
-from lrpilot.family import problems
-from lrpilot.trainees.examples import Examples, TaskData
-from lrpilot.trainees.task import OptimizerSpec, Task
+from lrpilot.tasks.examples import Examples, TaskData
+from lrpilot.tasks.family import problems
+from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
 ADAM, ADAMW = OptimizerSpec(), OptimizerSpec("adamw", weight_decay=0.01)
 
@@ -37,14 +37,14 @@ def resnet34(device):
     def build():
         return torchvision.models.resnet34(num_classes=10)
 
-    return Task("resnet34 on clutter", build, _clutter(device), ADAM, 32, 250)
+    return TensorTask("resnet34 on clutter", build, _clutter(device), ADAM, 32, 250)
 
 
 def resnet10_sgd(device):
     def build():
         return torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, 10)
 
-    return Task("resnet10 on clutter", build, _clutter(device), OptimizerSpec("sgd"), 32, 250)
+    return TensorTask("resnet10 on clutter", build, _clutter(device), OptimizerSpec("sgd"), 32, 250)
 
 
 def plain_convnet(device):
@@ -53,14 +53,14 @@ def plain_convnet(device):
         head = [nn.Linear(64 * 49, 256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 10)]
         return nn.Sequential(*layers, nn.Flatten(), *head)
 
-    return Task("convnet with dropout on clutter", build, _clutter(device), ADAM, 32, 300)
+    return TensorTask("convnet with dropout on clutter", build, _clutter(device), ADAM, 32, 300)
 
 
 def vision_transformer(device):
     def build():
         return torchvision.models.VisionTransformer(28, 7, 4, 4, 128, 256, num_classes=10)
 
-    return Task("vision transformer on clutter", build, _clutter(device), ADAMW, 16, 250)
+    return TensorTask("vision transformer on clutter", build, _clutter(device), ADAMW, 16, 250)
 
 
 def pretrained_resnet50(device):
@@ -75,7 +75,7 @@ def pretrained_resnet50(device):
         model.fc = nn.Linear(2048, 10)
         return model
 
-    return Task("pretrained resnet50 on clutter", build, _clutter(device), ADAMW, 24, 100)
+    return TensorTask("pretrained resnet50 on clutter", build, _clutter(device), ADAMW, 24, 100)
 
 
 class _Classifier(nn.Module):
@@ -108,4 +108,4 @@ def pretrained_minilm(device):
     def build():
         return _Classifier(copy.deepcopy(encoder), len(sources)).train()
 
-    return Task("pretrained MiniLM on documentation", build, data, ADAMW, 12, 100)
+    return TensorTask("pretrained MiniLM on documentation", build, data, ADAMW, 12, 100)

@@ -34,12 +34,12 @@ def race(count, steps, rounds, **options):
         "LRPilot-v0", count, max_steps=decisions, update_freq=steps, val_freq=decisions, **options
     )
     env.reset(seed=0)
-    bank = env.unwrapped.bank
+    bank = env.unwrapped.batch
     for episode in bank.episodes.values():
         rule = episode.rule
         rule.decision, rule.level = (decisions - rounds) // 2, 1e-3
         rule.end = round(rule.total_steps * (rule.decision / decisions) ** 2)
-    task, taken = bank.seats[0][0].task, []
+    task, taken = bank.trainee_rows[0][0].task, []
 
     def ours():
         env.step(np.zeros((count, 1)))

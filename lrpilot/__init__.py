@@ -3,23 +3,26 @@
 Importing the package registers its Gymnasium environments.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
+from lrpilot import renamed  # noqa: F401
 from lrpilot.envs import register
 
 if TYPE_CHECKING:
+    from lrpilot.control.roles import param_groups
     from lrpilot.scheduler import PilotLR
+    from lrpilot.tasks.own import Task
 
 __version__ = "0.1.0"
-__all__ = ["PilotLR"]
+__all__ = ["PilotLR", "Task", "param_groups"]
+_HOMES = {"PilotLR": "scheduler", "Task": "tasks.own", "param_groups": "control.roles"}
 
 register()
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `--help` and light subprocesses do not pay for importing torch.
-    if name == "PilotLR":
-        from lrpilot.scheduler import PilotLR
-
-        return PilotLR
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"lrpilot.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,11 +10,11 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from lrpilot.control.actor import Actor, ActorSpec
-from lrpilot.envs import PILOT
+from lrpilot.control.formulations import PILOT
 from lrpilot.errors import UserError
 from lrpilot.files import write_atomically
 
-FORMAT = 2
+FORMAT = 3
 SHIPPED = Path(__file__).parent / "pretrained" / "controller.dat"
 _FORMAT_1_FEATURES = 29  # of LRPilot-v0; format 2 has two more, after them
 _KEYS = {
@@ -68,6 +68,7 @@ def load(path: str | os.PathLike) -> dict[str, Any]:
         actor_of(state)
     except (AttributeError, TypeError, KeyError, ValueError, RuntimeError) as error:
         raise UserError(f"{foreign}: its weights do not fit its settings. {cure}") from error
+    state["settings"].setdefault("controls", "level")  # formats 1 and 2 knew no other
     return state
 
 

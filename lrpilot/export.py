@@ -10,12 +10,12 @@ import torch
 
 from lrpilot.compare.runner import train
 from lrpilot.compare.settings import Job
-from lrpilot.envs.options import TaskOptions
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take
 from lrpilot.files import write_atomically
 from lrpilot.flags import FlagParser
 from lrpilot.scheduler import rates_of
+from lrpilot.tasks.options import TaskOptions
 
 _MODULE = '''"""A fixed learning-rate schedule: the rate of each of {count} optimizer steps."""
 

@@ -20,6 +20,10 @@ WHOLE: Check = (lambda value: _whole(value) and 0 <= value < 2**63, "a whole num
 SECONDS: Check = (lambda value: value > 0, "a number of seconds above 0")
 
 
+def up_to(most: int) -> Check:
+    return (lambda value: _whole(value) and 1 <= value <= most, f"a whole number from 1 to {most}")
+
+
 def option(default: Any, help: str, check: Check | None = None, **argparse_extra: Any) -> Any:
     """`choices` is checked here, not by argparse, so that all bad values are reported at once."""
     if choices := argparse_extra.pop("choices", None):

@@ -1,6 +1,5 @@
 """A trained controller as an ordinary PyTorch scheduler."""
 
-import dataclasses
 import math
 import os
 import warnings
@@ -15,15 +14,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lrpilot import checkpoint as checkpoints
-from lrpilot.control.loss_watch import BlowUpAlarm, LossQueue
-from lrpilot.control.rules import DirectRule, LevelRule, Reading, make_rule, rule_from_state
-from lrpilot.control.sensor import Sensor, innermost
-from lrpilot.envs import ENV_IDS
+from lrpilot.control.controls import Controls
+from lrpilot.control.driver import BACK_OFF, EpisodeDriver, replay
+from lrpilot.control.formulations import ENV_IDS, make_rule
+from lrpilot.control.groups import GroupWriter, is_adaptive, own_momentum, role_of
+from lrpilot.control.loss_watch import LossQueue
+from lrpilot.control.rules import Reading
+from lrpilot.control.sensor import Sensor
+from lrpilot.control.stored import driver_from_state, driver_state
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
 
-STATE_FORMAT = 2
-BACK_OFF = 4.0
+__all__ = ["BACK_OFF", "STATE_FORMAT", "PilotLR", "check_state", "controls_of", "rates_of"]
+STATE_FORMAT = 3
 _IDLE_CALLS = 100
 
 
@@ -31,7 +34,8 @@ class PilotLR(LRScheduler):
     """Sets the rate by watching the run. Call `step(loss)` after every `optimizer.step()`.
 
     Args:
-        optimizer: its own rates only set the ratios between its groups.
+        optimizer: its own rates only set the ratios between its groups. Groups from
+            `param_groups` let a controller with all controls set each role's rate and the momentum.
         total_steps: optimizer steps in the whole run.
         checkpoint: a controller of your own, in place of the shipped one.
         max_lr: no group's rate ever exceeds this.
@@ -39,6 +43,7 @@ class PilotLR(LRScheduler):
             logits, for the same examples in the same order every time.
         back_off: quarter the rate at once when the loss blows up.
         process_group: the ranks that must agree. None is all of them; False is this one alone.
+        momentum: False keeps the optimizer's own.
 
     `history` lists every decision and back-off.
     """
@@ -53,6 +58,7 @@ class PilotLR(LRScheduler):
         validate: Callable[[], tuple[Tensor | float, Tensor]] | None = None,
         back_off: bool = True,
         process_group: Any = None,
+        momentum: bool = True,
     ) -> None:
         if isinstance(total_steps, float) and total_steps % 1 == 0:
             total_steps = int(total_steps)
@@ -67,35 +73,46 @@ class PilotLR(LRScheduler):
         settings = state["settings"]
         if settings["env"] not in ENV_IDS:
             raise UserError(f"{path} was trained on {settings['env']}; use one of {ENV_IDS}.")
-        self._rule = make_rule(
+        rule = make_rule(
             settings["env"],
             int(total_steps),
             settings["max_steps"],
             settings["action_range"],
             settings["initial_lr"],
-            adaptive=not isinstance(innermost(optimizer), torch.optim.SGD),
+            is_adaptive(optimizer),
+            settings["controls"],
+            own_momentum(optimizer) if momentum else None,
+            has_roles=any(map(role_of, optimizer.param_groups)),
         )
-        self._rule.max_lr = math.inf if max_lr is None else float(max_lr)
-        if isinstance(self._rule, DirectRule) and validate is None:
+        rule.max_lr = math.inf if max_lr is None else float(max_lr)
+        if rule.observes_validation and validate is None:
             raise UserError(
                 f"{path} observes validation data. Pass validate=, a function that returns the "
                 "validation loss and logits."
             )
-        self.optimizer, self.last_epoch = optimizer, 0
-        self.history: list[dict[str, Any]] = []
+        self.optimizer, self._driver = optimizer, EpisodeDriver(rule, back_off)
         self._actor = checkpoints.actor_of(state)
         self._memory = self._actor.initial_state(1)
         self._validate, self._group = validate, process_group
         self._sensor = Sensor(optimizer, len(optimizer.param_groups))
-        self._queue, self._alarm = LossQueue(), BlowUpAlarm() if back_off else None
+        self._writer, self._queue = GroupWriter(optimizer), LossQueue()
         self._observed: list[Tensor] = []
-        self._losses: list[float] = []
         self._warned: set[str] = set()
         self._idle_calls = 0
-        self.base_lrs: list[Any] = []
-        self._unit = max(map(_own_rate, optimizer.param_groups))
         self._decide()
-        self._write_rates()
+        self._write_controls()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return self._driver.history
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        return self._driver.step
+
+    @property
+    def base_lrs(self) -> list[Any]:  # type: ignore[override]
+        return self._writer.base_lrs
 
     def observe(self, loss: Tensor | float) -> None:
         """Hand over a loss where `step` is called for you. Those of one step are averaged."""
@@ -120,66 +137,43 @@ class PilotLR(LRScheduler):
             self._warn("PilotLR has seen no optimizer.step(), so the rate is not moving.")
         for _ in range(steps):
             self._advance()
-        self._write_rates()
+        self._write_controls()
 
     def _advance(self) -> None:
-        self.last_epoch += 1
-        rule = self._rule
-        if self.last_epoch > rule.total_steps:
+        driver, rule = self._driver, self._driver.rule
+        if driver.step >= rule.total_steps:
             self._warn(f"PilotLR is past total_steps={rule.total_steps}; the last rate holds.")
-        deciding = self.last_epoch == rule.end and not rule.finished
-        losses = self._queue.pop(everything=deciding)
-        if self.last_epoch >= rule.total_steps:
-            return
-        self._losses += losses
-        if self._alarm is not None and any(list(map(self._alarm.rings, losses))):
-            rule.back_off(BACK_OFF)
-            self._record("back-off", None)
+        deciding = driver.decides_after_next_step
+        driver.advance(self._queue.pop(everything=deciding))
         if deciding:
             self._decide()
 
     def _decide(self) -> None:
-        rule, reading = self._rule, Reading(self._losses)
-        if isinstance(rule, DirectRule):
+        driver, rule, reading = self._driver, self._driver.rule, Reading()
+        if rule.observes_validation:
             assert self._validate is not None
             with torch.no_grad():
                 val_loss, logits = self._validate()
             reading.val_loss, reading.output_weight = float(val_loss), self._sensor.output_weight()
             reading.predictions = logits.detach().float().softmax(-1).cpu().numpy()
         elif rule.decision:
-            reading.sample, reading.stands_for = self._sensor.sample(), self._sensor.stands_for
-            reading.network = self._sensor.network
-        if rule.decision and not self._losses and not any(e["loss"] for e in self.history):
+            reading = self._sensor.reading()
+        if rule.decision and not driver.losses and not any(e["loss"] for e in self.history):
             self._warn(
                 "PilotLR has not been given the loss, and chooses worse without it. Call "
                 "scheduler.step(loss), or scheduler.observe(loss) where a framework calls step()."
             )
-        action = self._choose(rule.observe(reading))
-        if self._distributed and (rule.decision or isinstance(rule, DirectRule)):
+        action = self._choose(driver.observe(reading))
+        if self._distributed and (rule.decision or rule.observes_validation):
             # Sharded weights or other hardware could tip a choice, so one rank's counts for all.
             choice = torch.tensor(action, dtype=torch.float64, device=self._collective_device)
             dist.broadcast(choice, group=self._group, group_src=0)
-            action = choice.item()
-        rule.act(action)
-        self._record("decision", action)
-        self._losses = []
+            action = choice.tolist()
+        driver.act(action)
 
-    def _choose(self, observation: np.ndarray) -> float:
+    def _choose(self, observation: np.ndarray) -> float | list[float]:
         actions, self._memory = self._actor.act(observation[None], self._memory)
-        return float(actions.item())
-
-    def _record(self, reason: str, action: float | None) -> None:
-        finite = [loss for loss in self._losses if math.isfinite(loss)]
-        self.history.append(
-            {
-                "step": self.last_epoch,
-                "reason": reason,
-                "action": action,
-                "level": self._rule.level,
-                "lr": self._rule.rate(self.last_epoch),
-                "loss": sum(finite) / len(finite) if finite else None,
-            }
-        )
+        return actions.squeeze().tolist()
 
     @property
     def _distributed(self) -> bool:
@@ -198,26 +192,12 @@ class PilotLR(LRScheduler):
         return loss
 
     def get_lr(self) -> list[Any]:
-        """A group that was added later is measured against the rates the optimizer began with."""
-        self.base_lrs += map(_own_rate, self.optimizer.param_groups[len(self.base_lrs) :])
-        rule = self._rule
-        rate = rule.rate(min(self.last_epoch, rule.total_steps - 1))
-        ratios = [base / self._unit if self._unit else 1.0 for base in self.base_lrs]
-        return [min(rate * ratio, rule.max_lr) for ratio in ratios]
+        return self._writer.rates(self._driver.controls(), self._driver.rule.max_lr)
 
-    def _write_rates(self) -> None:
-        self._last_lr = self.get_lr()
-        for group, base, rate in zip(
-            self.optimizer.param_groups, self.base_lrs, self._last_lr, strict=False
-        ):
-            group.setdefault("initial_lr", base)
-            if torch.is_tensor(group["lr"]):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
-        rule = self._rule
-        last_of_window = self.last_epoch + 1 == rule.end and not rule.finished
-        self._sensor.arm(last_of_window and isinstance(rule, LevelRule))
+    def _write_controls(self) -> None:
+        driver = self._driver
+        self._last_lr = list(self._writer.write(driver.controls(), driver.rule.max_lr))
+        self._sensor.arm(driver.decides_after_next_step and not driver.rule.observes_validation)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -228,42 +208,32 @@ class PilotLR(LRScheduler):
         """It holds the controller too, so a run resumes unchanged after an upgrade."""
         return {
             "format": STATE_FORMAT,
-            "last_epoch": self.last_epoch,
+            **driver_state(self._driver),
             "base_lrs": list(self.base_lrs),
-            "unit": self._unit,
+            "unit": self._writer.unit,
             "sampled_groups": self._sensor.groups,
             "unannounced_steps": self._sensor.steps,
-            "rule": self._rule.state_dict(),
-            "actor": dataclasses.asdict(self._actor.spec),
+            "actor": self._actor.spec.stored(),
             "weights": dict(self._actor.state_dict()),
             "memory": torch.stack(self._memory),
-            "losses": list(self._losses),
             "queued_losses": self._queue.peek(),
-            "alarm": None if self._alarm is None else dataclasses.asdict(self._alarm),
-            "history": [dict(entry) for entry in self.history],
             "warned": sorted(self._warned),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also writes the optimizer's rates, so the order of loading does not matter."""
         state = check_state(state_dict)
-        self.last_epoch, self.base_lrs = state["last_epoch"], list(state["base_lrs"])
-        self._unit, self._rule = state["unit"], rule_from_state(state["rule"])
+        self._driver = driver_from_state(state)
+        self._writer.base_lrs, self._writer.unit = list(state["base_lrs"]), state["unit"]
         self._actor = checkpoints.build_actor(state["actor"], state["weights"])
         self._memory = (state["memory"][0].cpu(), state["memory"][1].cpu())
         self._sensor = Sensor(self.optimizer, state["sampled_groups"])
         self._sensor.steps = state["unannounced_steps"]
-        self._losses, self._queue, self._observed = list(state["losses"]), LossQueue(), []
+        self._queue, self._observed = LossQueue(), []
         for loss in state["queued_losses"]:
             self._queue.push(torch.tensor(loss))
-        self._alarm = None if state["alarm"] is None else BlowUpAlarm(**state["alarm"])
-        self.history = [dict(entry) for entry in state["history"]]
         self._warned = set(state["warned"])
-        self._write_rates()
-
-
-def _own_rate(group: dict[str, Any]) -> float:
-    return float(group.get("initial_lr", group["lr"]))
+        self._write_controls()
 
 
 def check_state(state: Any) -> dict[str, Any]:
@@ -276,13 +246,11 @@ def check_state(state: Any) -> dict[str, Any]:
     return state
 
 
+def controls_of(state: dict[str, Any]) -> list[Controls]:
+    """Those of every step that a saved PilotLR has taken."""
+    return replay(driver_from_state(check_state(state)))
+
+
 def rates_of(state: dict[str, Any]) -> list[float]:
-    """The rate of every step that a saved PilotLR has taken, for its fastest group."""
-    rule = rule_from_state(check_state(state)["rule"]).restarted()
-    entries, rates = list(reversed(state["history"])), []
-    for step in range(min(state["last_epoch"], rule.total_steps)):
-        while entries and entries[-1]["step"] == step:
-            action = entries.pop()["action"]
-            rule.back_off(BACK_OFF) if action is None else rule.act(action)
-        rates.append(rule.rate(step))
-    return rates
+    """The rate of every such step, for the fastest group and before any role's factor."""
+    return [controls.rate for controls in controls_of(state)]

@@ -14,7 +14,7 @@ from lrpilot.family.imitate import imitate, informative
 from lrpilot.family.library import FIRST_FITTED_SEED, family_sweeps
 from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
-from lrpilot.run.link import Link
+from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import snapshot
 from main import build_model
@@ -48,7 +48,7 @@ def main() -> None:
     model = build_model(args)
     imitate(model.actor, sweeps, own.updates, own.seed)
     torch.nn.init.zeros_(model.critic[-1].weight)  # an untrained critic would only add noise
-    checkpoint.save(snapshot(args, model, [], Link.alone(args).board), args.latest_path)
+    checkpoint.save(snapshot(args, model, [], Reporter.alone(args).board), args.latest_path)
     runs = sum(len(sweep.losses) for sweep in sweeps)
     print(f"Fitted {runs} runs of {len(sweeps)} tasks. Wrote {args.latest_path}.")
 

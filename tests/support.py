@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from lrpilot import checkpoint
-from lrpilot.run.link import Link
+from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import snapshot
 from main import build_model, build_optimizers
@@ -43,8 +43,11 @@ def lively_checkpoint(path, env_id, **given):
     model = build_model(args)
     with torch.no_grad():
         model.actor.head.weight.mul_(60)
-        model.actor.head.bias[2:] = -100  # never the discrete action that keeps the rate
-    state = snapshot(args, model, build_optimizers(args, model), Link.alone(args).board)
+        if model.actor.discrete:
+            model.actor.head.bias[2:] = -100  # never the action that keeps the rate
+        else:
+            model.actor.head.weight[1:].mul_(0.3)
+    state = snapshot(args, model, build_optimizers(args, model), Reporter.alone(args).board)
     checkpoint.save(state, path)
     return path
 

@@ -33,7 +33,7 @@ def lrpilot(monkeypatch, tmp_path, capsys):
 
 def test_compare_runs_every_method_and_resumes(lrpilot, tmp_path):
     command = "compare --architecture mlp --steps 60 --seeds 2 --rates 1e-5 3e-3 1e6 --workers 2"
-    assert "50 runs, 0 of them done" in lrpilot(command)
+    assert "52 runs, 0 of them done" in lrpilot(command)
     out = tmp_path / "comparison"
     first = json.loads((out / "results.json").read_text())["rows"]
     rows = {row["method"]: row for row in first}
@@ -45,7 +45,7 @@ def test_compare_runs_every_method_and_resumes(lrpilot, tmp_path):
 
     runs = out / "runs.jsonl"
     runs.write_bytes(runs.read_bytes()[:-100])  # as a kill during a write leaves it
-    assert "50 runs, 49 of them done" in lrpilot(command)
+    assert "52 runs, 51 of them done" in lrpilot(command)
     assert json.loads((out / "results.json").read_text())["rows"] == first
     assert "another steps" in lrpilot(command + " --steps 61", fails=True)
     assert "2 problems" in lrpilot("compare --seeds 0 --methods magic", fails=True)

@@ -14,7 +14,7 @@ from torch import nn
 
 from lrpilot import PilotLR
 from lrpilot.envs import ENV_IDS
-from lrpilot.family import draw_task
+from lrpilot.tasks.family.draw import draw_task
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 from utils import ensure_shared_grads
@@ -54,9 +54,9 @@ def test_graph_equals_eager_and_survives_resets(precision, optimizer):
     options |= {"device": "cuda", "augment": True, "weight_decay": 0.01, "update_freq": 8}
     graphed, eager = make(**options), make(**options)
     eager.reset()
-    eager.unwrapped.bank.seats[0][0].graph = None
+    eager.unwrapped.batch.trainee_rows[0][0].graph = None
     first, loss = episode(graphed)
-    assert graphed.unwrapped.bank.seats[0][0].graph.graph is not None
+    assert graphed.unwrapped.batch.trainee_rows[0][0].graph.graph is not None
     assert loss < 2.2
     episode(graphed, seed=1)
     np.testing.assert_array_equal(episode(graphed)[0], first)
@@ -98,7 +98,7 @@ def test_stack_equals_singles_and_returns_tensors(architecture):
     for i in range(6):
         step = vector.step(torch.full((3, 1), 0.8 * (i < 1), device="cuda"))
     assert all(part.is_cuda for part in step[:4])
-    assert vector.unwrapped.bank.seats[0][0].graph.graph is not None
+    assert vector.unwrapped.batch.trainee_rows[0][0].graph.graph is not None
     for row in range(3):
         single = make(**options)
         single.reset(seed=5 + row)

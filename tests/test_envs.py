@@ -11,8 +11,8 @@ from support import make, make_vec
 
 from lrpilot.envs import CONTINUOUS, DISCRETE, ENV_IDS, PILOT
 from lrpilot.errors import UserError
-from lrpilot.trainees.architectures import find_builder
-from lrpilot.trainees.examples import AUGMENTATIONS, BatchOrder, Examples
+from lrpilot.tasks.architectures import find_builder
+from lrpilot.tasks.examples import AUGMENTATIONS, BatchOrder, Examples
 
 KEEP = {PILOT: [0.0], DISCRETE: 2, CONTINUOUS: [1.0]}
 UP = {PILOT: [0.5], DISCRETE: 0, CONTINUOUS: [1.05]}
@@ -30,7 +30,7 @@ def play(env, action, seed=0):
 
 
 def trainee(env):
-    return env.unwrapped.bank.seats[0][0]
+    return env.unwrapped.batch.trainee_rows[0][0]
 
 
 @pytest.mark.filterwarnings("ignore:.*symmetric and normalized")
@@ -222,8 +222,11 @@ def test_environments_share_one_copy_of_the_data():
     vector, single = make_vec(3, architecture="lenet5"), make()
     vector.reset()
     single.reset()
-    seats = [*vector.unwrapped.bank.seats.values(), *single.unwrapped.bank.seats.values()]
-    assert len({trainees.task.data.train.x.data_ptr() for trainees, _ in seats}) == 1
+    trainee_rows = [
+        *vector.unwrapped.batch.trainee_rows.values(),
+        *single.unwrapped.batch.trainee_rows.values(),
+    ]
+    assert len({trainees.task.data.train.x.data_ptr() for trainees, _ in trainee_rows}) == 1
 
 
 def test_memory_is_level_over_200_resets():

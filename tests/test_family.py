@@ -9,11 +9,11 @@ from support import run, settings
 
 from lrpilot import checkpoint
 from lrpilot.control.rules import LEVEL_FEATURES
-from lrpilot.family import draw_task
-from lrpilot.family.designs import SHARES, draw_design
 from lrpilot.family.imitate import imitate, informative, level_costs
 from lrpilot.family.library import FIRST_FITTED_SEED
 from lrpilot.family.sweep import SPACING, Sweep, sweep
+from lrpilot.tasks.family.designs import SHARES, draw_design
+from lrpilot.tasks.family.draw import draw_task
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 from main import build_model
@@ -38,8 +38,8 @@ def test_the_family_is_wide_and_seeded():
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", SHARES, ids=lambda kind: kind.__name__)
 def test_every_kind_stacks(kind, seed, monkeypatch):
-    monkeypatch.setattr("lrpilot.family.draw.draw_design", kind)
-    monkeypatch.setattr("lrpilot.family.draw._fine_tuning", lambda rng, task, *rest: task)
+    monkeypatch.setattr("lrpilot.tasks.family.draw.draw_design", kind)
+    monkeypatch.setattr("lrpilot.tasks.family.draw._fine_tuning", lambda rng, task, *rest: task)
     task = draw_task(seed, CPU)
     stack, single = Stack(task, [1, 2]), Trainee(task, 2, fast=False)
     stacked, alone = stack.train([[1e-2] * 5, [1e-5] * 3]), single.train([[1e-5] * 3])

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import json
 import pkgutil
+import re
 from pathlib import Path
 
 import gymnasium
@@ -78,23 +79,19 @@ def arguments(value):
         return []
 
 
+def own_names(module):
+    source = Path(module.__file__).read_text()
+    pattern = r"^(?:class|def) ([a-zA-Z]\w*)|^([A-Z][A-Z_, ]*)(?::.*)? = "
+    found = [name for match in re.findall(pattern, source, re.M) for name in match if name]
+    keys = [key for name in found for key in name.split(", ") if hasattr(module, key)]
+    return {key: arguments(getattr(module, key)) for key in keys}
+
+
 def names():
-    """Every module's own functions and classes. Of the readers, only what the folder exports."""
+    """Every module's own names. Of the readers, only what their folder exports."""
     found = [module.name for module in pkgutil.walk_packages(lrpilot.__path__, "lrpilot.")]
     modules = [name for name in found if not name.startswith(("lrpilot.data.", "lrpilot._"))]
-    return {
-        name: {
-            key: arguments(value)
-            for key, value in vars(importlib.import_module(name)).items()
-            if not key.startswith("_")
-            and (
-                key.isupper()
-                if not callable(value)
-                else getattr(value, "__module__", "").startswith(name)
-            )
-        }
-        for name in (*TRAINER, *modules)
-    }
+    return {name: own_names(importlib.import_module(name)) for name in (*TRAINER, *modules)}
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +134,7 @@ def test_names_and_their_arguments(released):
     for module, members in released["names"].items():
         for name, earlier in members.items():
             now = arguments(value := getattr(importlib.import_module(module), name))
+            earlier = [getattr(value, "former_names", {}).get(key, key) for key in earlier]
             by_keyword = getattr(getattr(value, "__dataclass_fields__", {}), "values", list)()
             if any(field.kw_only for field in by_keyword):
                 assert set(earlier) <= set(now), f"{module}.{name}"

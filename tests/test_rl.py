@@ -13,7 +13,7 @@ from environment import create_env, create_vector_env
 from lrpilot.errors import UserError
 from lrpilot.rl.losses import ppo_terms
 from lrpilot.rl.returns import discounted_returns, gae, group_advantages
-from lrpilot.run.link import Link
+from lrpilot.run.progress import Reporter
 from main import build_model, build_optimizers
 from model import A3C_CONV, A3C_MLP
 from player_util import Agent
@@ -84,7 +84,7 @@ def test_replay_gives_the_outputs_that_were_acted_on(kind):
     hook.remove()
     assert rollout.fresh.any()
     assert rollout.state.any()
-    expected = model.actor.judge(torch.stack(acted), rollout.choices)[0]
+    expected = model.actor.log_prob_and_entropy(torch.stack(acted), rollout.choices)[0]
     torch.testing.assert_close(model(rollout).log_probs, expected)
     index = torch.tensor([3, 1])
     torch.testing.assert_close(model(rollout.columns(index)).log_probs, expected[:, index])
@@ -109,7 +109,7 @@ def test_a_time_limit_bootstraps_and_rewards_are_clipped():
 def test_the_noise_floor_and_the_bounds():
     model = A3C_MLP(3, spaces.Box(np.float32([-2, 0, -np.inf]), np.float32([2, 1, np.inf])))
     model.actor.noise.data.fill_(-1e4)
-    assert 0 <= model.actor.judge(torch.zeros(3), torch.zeros(3))[1] < 0.01
+    assert 0 <= model.actor.log_prob_and_entropy(torch.zeros(3), torch.zeros(3))[1] < 0.01
     actions = model.actor.to_action(np.float32([[50, -50, 50], [0, 0, 0]]))
     np.testing.assert_allclose(actions, [[2, 0, 50], [0, 0.5, 0]])
 
@@ -152,7 +152,7 @@ def learn(name, tested_on=None, **given):
     defaults = {"num_envs": 8, "num_steps": 6, "max_episodes": 2500, "lr": 5e-3, "hidden_size": 16}
     args = settings(env=f"Recall{name}-v0", **(defaults | given))
     model = build_model(args)
-    link = Link.alone(args)
+    link = Reporter.alone(args)
     train(0, args, model, build_optimizers(args, model)[0], link)
     model.actor.refresh()
     env = create_vector_env(f"Recall{tested_on or name}-v0", args, 20)

@@ -18,7 +18,7 @@ from lrpilot.control.rules import warmup_and_decay
 from lrpilot.envs import DISCRETE, ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.scheduler import rates_of
-from lrpilot.trainees.examples import BatchOrder
+from lrpilot.tasks.examples import BatchOrder
 
 
 class Loop:
@@ -64,9 +64,9 @@ def test_the_same_rates_as_the_environment(env_id, tmp_path):
     path = lively_checkpoint(tmp_path / "c.dat", env_id, **options)
     actor, env = checkpoint.actor_of(checkpoint.load(path)), make(env_id, fast=False, **options)
     observation, _ = env.reset(seed=0)
-    bank, memory, expected = env.unwrapped.bank, actor.initial_state(1), []
-    task, model = bank.seats[0][0].task, copy.deepcopy(bank.seats[0][0].model)
-    order = copy.deepcopy(bank.seats[0][0].orders[0])
+    bank, memory, expected = env.unwrapped.batch, actor.initial_state(1), []
+    task, model = bank.trainee_rows[0][0].task, copy.deepcopy(bank.trainee_rows[0][0].model)
+    order = copy.deepcopy(bank.trainee_rows[0][0].orders[0])
     for _ in range(10):
         action, memory = actor.act(observation[None], memory)
         observation = env.step(action[0])[0]
@@ -92,7 +92,7 @@ def test_the_same_rates_as_the_environment(env_id, tmp_path):
 
 def test_the_shipped_controller_is_near_the_best_of_a_sweep():
     """And so far ahead of its own starting rate, which is the negative control."""
-    task = make(max_steps=30, update_freq=8, val_size=1000).unwrapped.bank.tasks.popitem()[1]
+    task = make(max_steps=30, update_freq=8, val_size=1000).unwrapped.batch.tasks.popitem()[1]
 
     def final_loss(rate):
         model = task.new_model(0)

@@ -9,9 +9,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import make, make_vec
 
 from lrpilot.envs import DISCRETE, ENV_IDS
+from lrpilot.tasks.tensors import OptimizerSpec
 from lrpilot.trainees.row_optimizer import RowOptimizer
 from lrpilot.trainees.stack import Stack
-from lrpilot.trainees.task import OptimizerSpec
 
 
 def assert_alike(ours, theirs):
@@ -36,7 +36,7 @@ def test_equals_single_environments_through_resets(env_id, stack, mode):
     ours = make_vec(3, env_id, stack=stack, autoreset_mode=mode, **options)
     theirs = SyncVectorEnv([lambda: make(env_id, **options)] * 3, autoreset_mode=mode)
     assert_alike(ours.reset(seed=7), theirs.reset(seed=7))
-    assert isinstance(ours.unwrapped.bank.seats[0][0], Stack) == stack
+    assert isinstance(ours.unwrapped.batch.trainee_rows[0][0], Stack) == stack
     theirs.action_space.seed(0)
     for step in range(11):
         if step == 2:  # from here on, one slot is out of phase with the others
@@ -51,7 +51,7 @@ def test_one_that_diverges_does_not_touch_the_others(architecture):
     healthy, sick = (make_vec(3, architecture=architecture, stack=True) for _ in range(2))
     healthy.reset(seed=0)
     sick.reset(seed=0)
-    sick.unwrapped.bank.seats[1][0].flat[1] = math.nan
+    sick.unwrapped.batch.trainee_rows[1][0].flat[1] = math.nan
     for step in range(6):
         expected, got = (env.step(np.full((3, 1), 0.5)) for env in (healthy, sick))
         np.testing.assert_array_equal(got[0][[0, 2]], expected[0][[0, 2]])

@@ -11,10 +11,13 @@ from torch.optim import Optimizer, lr_scheduler
 
 from lrpilot import checkpoint
 from lrpilot.control.actor import Actor
+from lrpilot.control.roles import param_groups
 from lrpilot.control.rules import WARMUP_SHARE, warmup_and_decay
 from lrpilot.scheduler import PilotLR
-from lrpilot.trainees.task import PrivateRandomness, Task
+from lrpilot.tasks.base import BaseTask
+from lrpilot.tasks.randomness import PrivateRandomness
 
+Groups = list[dict[str, Any]]
 Validate = Callable[[], tuple[float, Tensor]]
 _PLATEAU_CHECKS = 20
 
@@ -29,34 +32,43 @@ class Method:
 class Replay(PilotLR):
     """Takes a given list of actions, whatever it observes."""
 
-    def __init__(self, actions: Sequence[float], *args: Any, **kwargs: Any) -> None:
+    def __init__(self, actions: Sequence[Any], *args: Any, **kwargs: Any) -> None:
         self.actions = actions
         super().__init__(*args, **kwargs)
 
-    def _choose(self, observation: np.ndarray) -> float:
-        return self.actions[min(self._rule.decision, len(self.actions) - 1)]
+    def _choose(self, observation: np.ndarray) -> Any:
+        return self.actions[min(self._driver.rule.decision, len(self.actions) - 1)]
 
 
 class Untrained(PilotLR):
     """The same network with the weights that it had before training."""
 
-    def _choose(self, observation: np.ndarray) -> float:
+    def _choose(self, observation: np.ndarray) -> Any:
         if not self.history:
             with PrivateRandomness(torch.device("cpu"), 0).active():
                 self._actor = Actor(self._actor.spec)
         return super()._choose(observation)
 
 
+def _optimizer(task: BaseTask, groups: Groups, rate: float) -> Optimizer:
+    """The task's own, with `rate` for its fastest group."""
+    optimizer = task.new_optimizer(groups)
+    for group in optimizer.param_groups:
+        group["lr"] = rate * (group["lr"] / task.traits.rate)
+    return optimizer
+
+
 def controller(
     name: str,
-    task: Task,
+    task: BaseTask,
     model: nn.Module,
     rate: float,
     validate: Validate,
     path: str | None,
-    actions: Sequence[float],
+    actions: Sequence[Any],
+    groups: Groups | None = None,
 ) -> Method:
-    optimizer = task.optimizer.build(model.parameters(), rate, fused=True)
+    optimizer = _optimizer(task, groups or param_groups(model), rate)
     keywords: dict[str, Any] = {"checkpoint": path or checkpoint.SHIPPED, "validate": validate}
     keywords["process_group"] = False
     if name == "replay":
@@ -66,33 +78,45 @@ def controller(
     return Method(optimizer, scheduler.step, scheduler)
 
 
-def baseline(name: str, task: Task, model: nn.Module, rate: float, validate: Validate) -> Method:
-    spec, steps, params = task.optimizer, task.steps, model.parameters()
+def baseline(
+    name: str,
+    task: BaseTask,
+    model: nn.Module,
+    rate: float,
+    validate: Validate,
+    groups: Groups | None = None,
+) -> Method:
+    optimizer, steps = _optimizer(task, groups or param_groups(model), rate), task.steps
+    decayed: Any = [
+        {"params": group["params"], "weight_decay": group.get("weight_decay", 0.0)}
+        for group in optimizer.param_groups
+    ]
     if name == "schedule-free":
         import schedulefree
 
-        kind = schedulefree.AdamWScheduleFree if spec.adaptive else schedulefree.SGDScheduleFree
+        kind = (
+            schedulefree.AdamWScheduleFree if task.traits.adaptive else schedulefree.SGDScheduleFree
+        )
         warmup = round(WARMUP_SHARE * steps)
-        optimizer = kind(params, rate, weight_decay=spec.weight_decay, warmup_steps=warmup)
+        optimizer = kind(decayed, rate, warmup_steps=warmup)
         optimizer.train()
         return Method(optimizer, lambda loss: None)
     if name == "prodigy":  # as its authors advise: a rate of 1 under a cosine
         from prodigyopt import Prodigy
 
-        optimizer, name = Prodigy(params, rate, weight_decay=spec.weight_decay), "cosine"
-    else:
-        optimizer = spec.build(params, rate, fused=True)
+        optimizer, name = Prodigy(decayed, rate), "cosine"
     if name == "plateau":
         return Method(optimizer, _on_plateau(optimizer, steps, validate))
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    cycles = bool({"momentum", "betas"} & set(optimizer.defaults))
     schedules: dict[str, Callable[[], lr_scheduler.LRScheduler]] = {
         "constant": lambda: lr_scheduler.LambdaLR(optimizer, lambda step: 1.0),
         "linear": lambda: lr_scheduler.LambdaLR(optimizer, lambda s: warmup_and_decay(s, steps)),
         "step": lambda: lr_scheduler.MultiStepLR(optimizer, [steps // 2, steps * 3 // 4]),
         "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, steps),
-        "onecycle": lambda: lr_scheduler.OneCycleLR(optimizer, rate, total_steps=steps),
+        "onecycle": lambda: lr_scheduler.OneCycleLR(optimizer, peaks, steps, cycle_momentum=cycles),
     }
-
-    scheduler = schedules[name]()
+    scheduler = schedules["linear" if name == "default" else name]()
     return Method(optimizer, lambda loss: scheduler.step())
 
 

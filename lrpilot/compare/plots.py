@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from lrpilot.compare.settings import UNTUNED
 from lrpilot.compare.summary import by_method_and_rate, mean_loss
 from lrpilot.plotting import ACCENT, PALETTE, new_figure
 
@@ -52,14 +53,15 @@ def sweep_figure(title: str, runs: Records, rows: Records) -> Figure:
     for method, style in _styles(rows).items():
         losses = {rate: mean_loss(cell, "test_loss") for rate, cell in cells[method].items()}
         losses = {rate: loss if math.isfinite(loss) else math.nan for rate, loss in losses.items()}
-        if method in ("pilot", "untrained", "replay", "prodigy"):
+        if method in UNTUNED:
             panel.axhline(next(iter(losses.values())), **style)
         else:
             panel.plot(list(losses), list(losses.values()), marker="o", markersize=3.5, **style)
     panel.set(xscale="log", xlabel="peak rate", ylabel="final test loss, mean of seeds")
     if finite := [row["test_loss"] for row in rows if row["test_loss"]]:
         top = min(panel.get_ylim()[1], max(1.6 * min(finite), 1.05 * max(finite)))
-        panel.set_ylim(0.96 * min(finite), top)
+        if min(finite) > 0:
+            panel.set_ylim(0.96 * min(finite), top)
     return _finish(figure, panel, title)
 
 

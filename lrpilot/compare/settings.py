@@ -2,20 +2,19 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from lrpilot.envs.options import TaskOptions
-from lrpilot.envs.tasks import find_device, make_task
-from lrpilot.errors import UserError
-from lrpilot.fields import COUNT, POSITIVE, WHOLE, option, take
-from lrpilot.trainees.task import Task
-from lrpilot.trainees.user_code import load_function
+from lrpilot.fields import COUNT, POSITIVE, WHOLE, option, up_to
+from lrpilot.tasks.making import find_device, make_task
+from lrpilot.tasks.options import TaskOptions
 
 SCHEDULES = ("linear", "constant", "step", "cosine", "onecycle", "plateau")
 PACKAGES = {"schedule-free": "schedulefree", "prodigy": "prodigyopt"}
 CONTROLLERS = ("pilot", "untrained", "replay")
-METHODS = (*CONTROLLERS, *SCHEDULES, *PACKAGES)
+UNTUNED = (*CONTROLLERS, "default", "prodigy")
+METHODS = (*CONTROLLERS, "default", *SCHEDULES, *PACKAGES)
 ADAM_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 SGD_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0)
 _RATES = (lambda rates: all(map(POSITIVE[0], rates)), "numbers above 0")
@@ -25,28 +24,19 @@ _RATES = (lambda rates: all(map(POSITIVE[0], rates)), "numbers above 0")
 class Job(TaskOptions):
     """The training run"""
 
-    steps: int = option(300, "optimizer steps in a run", COUNT)
-    task: str | None = option(
-        None, "module:function that makes a Task from a device, in place of the flags above"
-    )
     checkpoint: str | None = option(None, "the controller (default: the shipped one)")
     device: str = option("cpu", "cpu, cuda or cuda:N")
 
-    def build(self) -> Task:
+    def build(self) -> Any:
         return _build(self)
 
 
 @functools.cache
-def _build(job: Job) -> Task:
+def _build(job: Job) -> Any:
     device = find_device(job.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if job.task is None:
-        return make_task(take(TaskOptions, vars(job)), device, job.steps, 1)
-    task = load_function(job.task)(device)
-    if not isinstance(task, Task):
-        raise UserError(f"{job.task} must return a lrpilot.trainees.task.Task, not {task!r}.")
-    return task
+    return make_task(job, device, 300, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +57,8 @@ class Comparison:
     )
     seeds: int = option(3, "paired seeds", COUNT)
     first_seed: int = option(0, "the first of them", WHOLE)
-    workers: int | None = option(None, "processes (default: as many as fit the machine)", COUNT)
+    workers: int | None = option(
+        None, "processes (default: as many as fit the machine)", up_to(256)
+    )
     out: str = option("comparison", "the folder for results; a second command resumes from it")
     overwrite: bool = option(False, "discard the runs that are in --out", action="store_true")

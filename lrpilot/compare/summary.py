@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from lrpilot.compare.settings import CONTROLLERS
+from lrpilot.compare.settings import CONTROLLERS, UNTUNED
+from lrpilot.intervals import mean_and_margin, paired_ratio
 
 LABELS = {
     "pilot": "PilotLR",
     "untrained": "Untrained controller",
     "replay": "Another task's actions",
+    "default": "Untuned default",
     "linear": "Warm-up and linear decay",
     "constant": "Constant",
     "step": "Step",
@@ -21,17 +23,6 @@ LABELS = {
     "schedule-free": "Schedule-Free",
     "prodigy": "Prodigy",
 }
-# Student's t at 97.5%, for 1 to 10 degrees of freedom.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
-
-
-def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
-    """The mean, and half the width of its 95% interval."""
-    freedom = len(values) - 1
-    if not freedom:
-        return values[0], None
-    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.373 / freedom + 3.05 / freedom**2
-    return statistics.fmean(values), t * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def mean_loss(runs: Sequence[dict[str, Any]], key: str) -> float:
@@ -75,14 +66,9 @@ def _results(runs: list[dict], reference: list[dict] | None) -> dict[str, Any]:
     results["test_loss"], results["margin"] = mean_and_margin(losses)
     if runs[0]["test_accuracy"] is not None:
         results["test_accuracy"] = statistics.fmean(run["test_accuracy"] for run in runs)
-    others = [run["test_loss"] for run in reference or []]
-    if others and all(loss and loss > 0 for loss in losses + others):
-        mean, margin = mean_and_margin(
-            [math.log(a / b) for a, b in zip(losses, others, strict=True)]
-        )
-        results["ratio"] = math.exp(mean)
-        if margin is not None:
-            results["ratio_interval"] = [math.exp(mean - margin), math.exp(mean + margin)]
+    if reference:
+        others = [run["test_loss"] for run in reference]
+        results["ratio"], results["ratio_interval"] = paired_ratio(losses, others)
     return results
 
 
@@ -94,7 +80,7 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
         ratio = "" if row["ratio"] is None else f"{row['ratio']:.3f}"
         if row["ratio_interval"] and row["method"] != "linear":
             ratio += " ({:.3f} to {:.3f})".format(*row["ratio_interval"])
-        untuned = row["method"] in (*CONTROLLERS, "prodigy")
+        untuned = row["method"] in UNTUNED and row["method"] != "default"
         rate = "" if untuned else f"{row['rate']:g}" + " (edge)" * row["at_edge"]
         accuracy = "" if row["test_accuracy"] is None else f"{row['test_accuracy']:.1%}"
         lines.append((row["label"], str(row["runs"]), rate, loss, accuracy, ratio))

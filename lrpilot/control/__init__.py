@@ -1,1 +1,1 @@
-"""What the environments and the scheduler share: the features, the action rules and the actor."""
+"""What the environments and the scheduler share: from readings of a run to its controls."""

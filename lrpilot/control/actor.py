@@ -1,17 +1,21 @@
 """The controller's policy: all that a trained controller needs in order to act."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lrpilot.control.stats import RunningStats
+from lrpilot.renamed import formerly
 
 # The smallest Gaussian whose entropy is not negative, and a margin for float32.
 MIN_STD = 1.001 / math.sqrt(2 * math.pi * math.e)
 _CLIP = 6.0
+CURVES = 3
 _FUSED_FROM = 5  # steps; a shorter stretch is quicker one call at a time
 
 State = tuple[Tensor, Tensor]
@@ -19,7 +23,11 @@ State = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class ActorSpec:
-    """Rebuilds an actor. `low` and `high` are None for discrete actions."""
+    """Rebuilds an actor. `low` and `high` are None for discrete actions.
+
+    Observations from `curves_at` on are not normalised. The first three of them are shapes over
+    the run's time, and the actor adds a learned mix of those to each action.
+    """
 
     model: str
     observations: int
@@ -27,6 +35,11 @@ class ActorSpec:
     hidden_size: int
     low: list[float] | None = None
     high: list[float] | None = None
+    curves_at: int | None = None
+
+    def stored(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        return {key: fields[key] for key in fields if key != "curves_at" or self.curves_at}
 
 
 def _linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -54,19 +67,22 @@ def conv_encoder(inputs: int, width: int) -> nn.Sequential:
     )
 
 
+@formerly(judge="log_prob_and_entropy", known="own_features")
 class Actor(nn.Module):
     """Normalised observation -> encoder -> LSTM -> logits, or the mean of a Gaussian."""
 
     def __init__(self, spec: ActorSpec, writers: int = 1) -> None:
         super().__init__()
         self.spec, self.discrete, width = spec, spec.low is None, spec.hidden_size
-        self.normaliser = RunningStats(spec.observations, writers)
+        self.normaliser = RunningStats(spec.curves_at or spec.observations, writers)
         self.encoder = {"MLP": mlp_encoder, "CONV": conv_encoder}[spec.model](
             spec.observations, width
         )
         self.lstm = nn.LSTMCell(width, width)
         # The head also sees the encoding, so that a reflex need not be learned through the gates.
         self.head = _linear(2 * width, spec.actions, gain=0.01)
+        if spec.curves_at:
+            self.curves = nn.Parameter(torch.zeros(CURVES, spec.actions))
         if not self.discrete:
             self.noise = nn.Parameter(torch.full((spec.actions,), -1.0))
             low, high = np.array(spec.low), np.array(spec.high)
@@ -77,14 +93,16 @@ class Actor(nn.Module):
 
     def refresh(self) -> None:
         """Take up the normaliser's current statistics."""
-        self._mean, self._std = self.normaliser.moments()
+        mean, std = self.normaliser.moments()
+        rest = (0, self.spec.observations - len(mean))
+        self._mean, self._std = np.pad(mean, rest), np.pad(std, rest, constant_values=1)
 
-    def known(self, observations: np.ndarray) -> np.ndarray:
+    def own_features(self, observations: np.ndarray) -> np.ndarray:
         """Without the features that were added to the environment after this actor was made."""
         return observations[..., : self.spec.observations]
 
     def normalise(self, observations: np.ndarray) -> Tensor:
-        scaled = ((self.known(observations) - self._mean) / self._std).clip(-_CLIP, _CLIP)
+        scaled = ((self.own_features(observations) - self._mean) / self._std).clip(-_CLIP, _CLIP)
         return torch.from_numpy(scaled.astype(np.float32))
 
     def initial_state(self, batch: int) -> State:
@@ -95,7 +113,15 @@ class Actor(nn.Module):
         """One decision for [N, observations] normalised inputs."""
         encoded = self.encoder(inputs)
         state = self.lstm(encoded, state)
-        return self.head(torch.cat([encoded, state[0]], dim=1)), state
+        return self._outputs(inputs, encoded, state[0]), state
+
+    def shapes(self, inputs: Tensor) -> Tensor:
+        """[..., CURVES]: the shapes over time that the curves mix."""
+        return inputs.narrow(-1, self.spec.curves_at or 0, CURVES)
+
+    def _outputs(self, inputs: Tensor, encoded: Tensor, memory: Tensor) -> Tensor:
+        outputs = self.head(torch.cat([encoded, memory], dim=-1))
+        return outputs + self.shapes(inputs) @ self.curves if self.spec.curves_at else outputs
 
     def unroll(self, inputs: Tensor, state: State, fresh: Tensor) -> tuple[Tensor, Tensor]:
         """`step` over [T, N, observations], forgetting wherever `fresh` [T, N] starts an episode.
@@ -118,7 +144,7 @@ class Actor(nn.Module):
                 state = (h[0], c[0])
                 memories.append(out)
         memory = torch.cat(memories)
-        return self.head(torch.cat([encoded, memory], dim=2)), memory
+        return self._outputs(inputs, encoded, memory), memory
 
     @property
     def std(self) -> Tensor:
@@ -153,7 +179,7 @@ class Actor(nn.Module):
         squashed = np.where(self._bounded, self._middle + self._reach * np.tanh(choice), choice)
         return squashed.clip(*self._bounds).astype(np.float32)
 
-    def judge(self, outputs: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob_and_entropy(self, outputs: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
         """Log probability and entropy. The squashing has no weights, so it counts as the env's."""
         if self.discrete:
             log_p = outputs.log_softmax(dim=-1)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lrpilot.control.controls import ROLES
+
 LOSS_FEATURES = (
     "loss_over_first",
     "loss_change",
@@ -39,6 +41,7 @@ MOTION_FEATURES = (
     "live_share",
 )
 NETWORK_FEATURES = ("kernel_share", "log_matrices")
+ROLE_FEATURES = tuple(f"{role}_{name}" for role in ROLES for name in ("step", "slope"))
 _TINY = 1e-30
 
 
@@ -107,15 +110,19 @@ class MotionFeatures:
     def update(
         self,
         sample: np.ndarray,
-        stands_for: np.ndarray,
+        weights_per_sample: np.ndarray,
         *,
         steps: int,
         shape: float,
         rate: float,
         loss_scale: float,
         adaptive: bool,
+        boosts: np.ndarray | None = None,
     ) -> list[float]:
-        """`sample` holds the weights before and after the window's last step, and its gradient."""
+        """`sample` holds the weights before and after the window's last step, and its gradient.
+
+        `boosts` says by how much controls other than the level lengthened each layer's step.
+        """
         if not np.isfinite(sample).all():
             sample = np.nan_to_num(sample, nan=0.0, posinf=0.0, neginf=0.0)
         weight, after, gradient = sample.astype(np.float64)
@@ -129,6 +136,8 @@ class MotionFeatures:
         # The gradient comes from a batch that had no part in `move`, so their product is an
         # unbiased slope of the loss along the path: negative while longer steps would pay.
         move, step = weight - self.previous, after - weight
+        if boosts is not None:
+            move, step = move / boosts[:, None], step / boosts[:, None]
         vectors = [
             weight,
             step,
@@ -147,7 +156,7 @@ class MotionFeatures:
         dot = stacked @ stacked.transpose(0, 2, 1)  # [layers, vector, vector]
         norm = np.sqrt(dot.diagonal(axis1=1, axis2=2))
         cosine = dot / (norm[:, :, None] * norm[:, None, :] + _TINY)
-        mean_cosine, stands_for = cosine.mean(axis=0), stands_for[active]
+        mean_cosine, weights_per_sample = cosine.mean(axis=0), weights_per_sample[active]
         w, u, g, m, earlier, total, start = range(len(vectors))
 
         def log_ratio(top: np.ndarray, bottom: np.ndarray, limit: float = 16.0) -> np.ndarray:
@@ -156,10 +165,10 @@ class MotionFeatures:
         # A layer that starts at zero is measured against the others.
         size = norm[:, w] + 0.03 * norm[:, w].mean()
         relative_step = log_ratio(norm[:, u] / shape, size)
-        effect = stands_for @ np.abs(stacked[:, g] * stacked[:, u]).sum(axis=1) / loss_scale
-        slope = stands_for @ dot[:, g, m] / loss_scale
+        effect = weights_per_sample @ np.abs(stacked[:, g] * stacked[:, u]).sum(axis=1) / loss_scale
+        slope = weights_per_sample @ dot[:, g, m] / loss_scale
         step_rms = math.sqrt(dot[:, u, u].sum() / self.seen.sum())
-        log_gradient = 0.5 * math.log(stands_for @ dot[:, g, g] + _TINY)
+        log_gradient = 0.5 * math.log(weights_per_sample @ dot[:, g, g] + _TINY)
         if self.log_first_gradient is None or self.log_gradient is None:
             self.log_first_gradient = self.log_gradient = log_gradient
         gradient_change, self.log_gradient = log_gradient - self.log_gradient, log_gradient
@@ -183,3 +192,30 @@ class MotionFeatures:
             live.sum() / self.seen.sum(),
         ]
         return [float(value) for value in features]
+
+
+@dataclass
+class RoleFeatures:
+    """For each role, its step beside the others', and the loss's slope along its move.
+
+    Both are of order 1, and 0 for a role that the model lacks.
+    """
+
+    previous: np.ndarray | None = None
+
+    def update(
+        self, sample: np.ndarray, roles: Sequence[str | None], boosts: np.ndarray
+    ) -> list[float]:
+        weight, after, gradient = np.nan_to_num(sample, posinf=0.0, neginf=0.0).astype(np.float64)
+        fits = self.previous is not None and self.previous.shape == weight.shape
+        move, self.previous = weight - (self.previous if fits else weight), weight
+        size, step, length, pull = np.linalg.norm([weight, after - weight, move, gradient], axis=2)
+        moving = (step > 0) & np.array([role is not None for role in roles])
+        if not moving.any():
+            return [0.0] * len(ROLE_FEATURES)
+        relative = np.log((step / boosts + _TINY) / (size + 0.03 * size.mean() + _TINY))
+        relative = (relative - relative[moving].mean()) / 2
+        slope = np.arcsinh((move * gradient).sum(axis=1) / (length * pull + _TINY) / 0.1)
+        members = np.array([[own == role for own in roles] for role in ROLES]) & moving
+        shares = members / members.sum(axis=1, keepdims=True).clip(min=1)
+        return (shares @ np.stack([relative, slope], axis=1)).ravel().tolist()

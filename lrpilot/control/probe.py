@@ -1,10 +1,16 @@
 """A fixed, small sample of a model's weights, whatever its size."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lrpilot.control.controls import ROLES, VECTOR_ROLES
+from lrpilot.control.features import network_features
+from lrpilot.control.groups import role_of
+from lrpilot.control.rules import Reading
 
 LAYERS = 16
 COORDINATES = 512
@@ -26,6 +32,47 @@ def choose_coordinates(shapes: Sequence[torch.Size]) -> tuple[list[tuple[int, Te
     ]
     sizes = np.array([shapes[i].numel() for i in positions], dtype=np.float64)
     return picks, sizes * len(matrices) / len(positions) / COORDINATES
+
+
+class SamplePlan(NamedTuple):
+    """Which coordinates are read: a row for each chosen matrix, then one of gains and of biases."""
+
+    picks: list[tuple[int, Tensor]]  # a tensor's position, and flat indices into it
+    weights_per_sample: np.ndarray  # for the matrices' rows
+    network: list[float]
+    roles: list[str | None]  # of every row
+
+    @property
+    def output_row(self) -> int:
+        return len(self.weights_per_sample) - 1
+
+    def reading(self, sample: np.ndarray) -> Reading:
+        return Reading((), sample, self.weights_per_sample, network=self.network, roles=self.roles)
+
+
+def plan_sample(shapes: Sequence[torch.Size], roles: Sequence[str | None]) -> SamplePlan:
+    """Tensors with roles must come in the order of ROLES."""
+    # A gain that is shaped like [1, C, 1, 1] is no matrix.
+    pairs = zip(shapes, roles, strict=True)
+    shapes = [torch.Size([s.numel()]) if role in VECTOR_ROLES else s for s, role in pairs]
+    picks, weights_per_sample = choose_coordinates(shapes)
+    for wanted in VECTOR_ROLES:
+        if found := [i for i, role in enumerate(roles) if role == wanted and shapes[i].numel()]:
+            i = found[(len(found) - 1) // 2]
+            picks.append((i, torch.arange(COORDINATES, device="cpu") % shapes[i].numel()))
+    rows = [roles[i] for i, _ in picks]
+    return SamplePlan(picks, weights_per_sample, network_features(shapes), rows)
+
+
+def probe_groups(groups: Sequence[dict[str, Any]]) -> tuple["Probe", SamplePlan]:
+    """A probe of the weights that learn in an optimizer's groups."""
+    ordered = sorted(groups, key=lambda group: ROLES.index(role_of(group) or "middle"))
+    everything = [(p, role_of(group)) for group in ordered for p in group["params"]]
+    tensors, roles = zip(
+        *([x for x in everything if x[0].requires_grad] or everything), strict=True
+    )
+    plan = plan_sample([tensor.shape for tensor in tensors], roles)
+    return Probe([(tensors[i], index) for i, index in plan.picks]), plan
 
 
 class Probe:

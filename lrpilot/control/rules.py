@@ -1,19 +1,15 @@
-"""How an action becomes rates, and how a stretch of training becomes an observation.
-
-A rule is the whole contact between a controller and a trainee. The environments and `PilotLR`
-drive the same objects, so a controller is deployed on exactly the inputs that it was trained on.
-"""
+"""How an action becomes controls, and how a stretch of training becomes an observation."""
 
 import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
+from lrpilot.control.controls import Controls
 from lrpilot.control.features import (
     LOSS_FEATURES,
     MOTION_FEATURES,
@@ -21,7 +17,9 @@ from lrpilot.control.features import (
     LossFeatures,
     MotionFeatures,
 )
-from lrpilot.envs import DISCRETE, PILOT
+from lrpilot.renamed import formerly, moved_from
+
+__getattr__ = moved_from(__name__)
 
 WARMUP_SHARE = 0.1
 START_LEVEL = 1e-5
@@ -57,21 +55,26 @@ def warmup_and_decay(step: int, total_steps: int) -> float:
     return min((step + 1) / warmup, (total_steps - step) / (total_steps - warmup + 1))
 
 
+@formerly(stands_for="weights_per_sample")
 @dataclass
 class Reading:
     """What one window of training left behind, on the host. A rule uses the parts that it needs."""
 
     losses: Sequence[float] = ()
     sample: np.ndarray | None = None  # [weights before, weights after, gradient] of the last step
-    stands_for: np.ndarray | None = None
+    weights_per_sample: np.ndarray | None = None
     val_loss: float | None = None
     predictions: np.ndarray | None = None  # [examples, classes]
     output_weight: np.ndarray | None = None
     network: Sequence[float] = (0.0,) * len(NETWORK_FEATURES)
+    roles: Sequence[str | None] = ()  # of the sample's rows
 
 
 @dataclass
 class Rule(ABC):
+    feature_names: ClassVar[tuple[str, ...]]
+    observes_validation: ClassVar[bool] = False  # if not, it observes a sample of the weights
+
     total_steps: int
     decisions: int
     action_range: float
@@ -95,6 +98,10 @@ class Rule(ABC):
     def window_rates(self) -> list[float]:
         return [self.rate(step) for step in range(self.begin, self.end)]
 
+    def controls(self, step: int) -> Controls:
+        """Those of a step in the current window."""
+        return Controls(self.rate(step))
+
     @abstractmethod
     def act(self, action: Any) -> None:
         """Take a decision and open its window."""
@@ -116,7 +123,9 @@ class Rule(ABC):
         return values.clip(-OBSERVATION_BOUND, OBSERVATION_BOUND).astype(np.float32)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kind": type(self).__name__, **_export(self)}
+        from lrpilot.control.stored import rule_state  # it knows every rule, and needs torch
+
+        return rule_state(self)
 
     def restarted(self) -> "Rule":
         """The same rule before its first decision, to replay a run's actions on."""
@@ -126,6 +135,8 @@ class Rule(ABC):
 @dataclass
 class LevelRule(Rule):
     """`LRPilot-v0`: the action scales the level of the base schedule."""
+
+    feature_names: ClassVar[tuple[str, ...]] = LEVEL_FEATURES
 
     adaptive: bool = True
     previous_level: float = 0.0
@@ -141,10 +152,17 @@ class LevelRule(Rule):
         self.level = min(max(wanted, LEVEL_BOUNDS[0]), LEVEL_BOUNDS[1], self.max_lr)
         self.last_action = math.log(self.level / self.previous_level, self.action_range)
 
+    def _share(self, step: int) -> float:
+        """A decision takes effect bit by bit, over its window."""
+        return (step + 1 - self.begin) / (self.end - self.begin)
+
     def rate(self, step: int) -> float:
-        share = (step + 1 - self.begin) / (self.end - self.begin)
-        level = self.previous_level * (self.level / self.previous_level) ** share
+        level = self.previous_level * (self.level / self.previous_level) ** self._share(step)
         return min(level * warmup_and_decay(step, self.total_steps), self.max_lr)
+
+    def _boosts(self, roles: Sequence[str | None]) -> np.ndarray | None:
+        """See `MotionFeatures.update`."""
+        return None
 
     def back_off(self, factor: float) -> None:
         lowest = min(self.level, self.previous_level) / factor
@@ -162,16 +180,18 @@ class LevelRule(Rule):
             float(self.adaptive),
             *self.loss.update(reading.losses),
         ]
-        if reading.sample is None or reading.stands_for is None:
+        if reading.sample is None or reading.weights_per_sample is None:
             return features + [0.0] * (len(MOTION_FEATURES) + len(NETWORK_FEATURES))
+        matrices = len(reading.weights_per_sample)
         motion = self.motion.update(
-            reading.sample,
-            reading.stands_for,
+            reading.sample[:, :matrices],
+            reading.weights_per_sample,
             steps=steps,
             shape=warmup_and_decay(self.end - 1, self.total_steps),
-            rate=self.rate(self.end - 1),
+            rate=LevelRule.rate(self, self.end - 1),
             loss_scale=self.loss.scale,
             adaptive=self.adaptive,
+            boosts=self._boosts(reading.roles[:matrices]),
         )
         return [*features, *motion, *reading.network]
 
@@ -180,8 +200,14 @@ class LevelRule(Rule):
 class DirectRule(Rule):
     """Xu et al. 2019 (arXiv 1909.09712): the action scales the rate itself."""
 
+    feature_names = DIRECT_FEATURES
+    observes_validation = True
+
     discrete: bool = True
     predictions: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        self._set(self.level)
 
     def act(self, action: Any, noise: float = 0.0) -> None:
         self._open_window(power=1)
@@ -220,51 +246,8 @@ class DirectRule(Rule):
             ]
 
 
-def default_range(env_id: str) -> float:
-    return math.e**2 if env_id == PILOT else 1.05
-
-
-def make_rule(
-    env_id: str,
-    total_steps: int,
-    decisions: int,
-    action_range: float | None,
-    first: float | None,
-    adaptive: bool,
-) -> Rule:
-    """`first` is the first level, or for the direct rule the first rate."""
-    shared = (total_steps, decisions, float(action_range or default_range(env_id)))
-    if env_id == PILOT:
-        first = float(first or START_LEVEL)
-        return LevelRule(*shared, first, first, adaptive=adaptive)
-    first = min(max(float(first or 1e-3), DIRECT_BOUNDS[0]), DIRECT_BOUNDS[1])
-    return DirectRule(*shared, first, first, discrete=env_id == DISCRETE)
-
-
-def rule_from_state(state: dict[str, Any]) -> Rule:
-    kind = {"LevelRule": LevelRule, "DirectRule": DirectRule}[state["kind"]]
-    rule = kind(0, 0, 0.0, 0.0, 0.0)
-    _restore(rule, {name: value for name, value in state.items() if name != "kind"})
-    return rule
-
-
 def _scalar(action: Any) -> float:
     value = float(np.asarray(action).item())
     if math.isnan(value):
         raise ValueError("the action is NaN")
     return value
-
-
-def _export(value: Any) -> Any:
-    """Only plain values and tensors, which load with `weights_only=True`."""
-    if dataclasses.is_dataclass(value):
-        return {f.name: _export(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    return torch.tensor(value) if isinstance(value, np.ndarray) else value
-
-
-def _restore(target: Any, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        if isinstance(value, dict):
-            _restore(getattr(target, name), value)
-        else:
-            setattr(target, name, value.cpu().numpy() if torch.is_tensor(value) else value)

@@ -8,15 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lrpilot.control.features import network_features
-from lrpilot.control.probe import Probe, choose_coordinates
-
-
-def innermost(optimizer: Optimizer) -> Optimizer:
-    """Accelerate and Lightning wrap the optimizer that takes the steps."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
-    return optimizer
+from lrpilot.control.groups import innermost
+from lrpilot.control.probe import Probe, probe_groups
+from lrpilot.control.rules import Reading
 
 
 class Sensor:
@@ -77,15 +71,11 @@ class Sensor:
 
     def _probe(self) -> Probe:
         groups = self.optimizer.param_groups[: self.groups]
-        everything = [p for group in groups for p in group["params"]]
-        params = [p for p in everything if p.requires_grad] or everything
+        first = next(p for group in groups for p in group["params"])
         # Accelerate swaps the parameters of a model that it moves.
-        if self.probe is None or everything[0] is not self.first:
-            shapes = [p.shape for p in params]
-            picks, self.stands_for = choose_coordinates(shapes)
-            self.network = network_features(shapes)
-            self.probe = Probe([(params[position], index) for position, index in picks])
-            self.first: Tensor = everything[0]
+        if self.probe is None or first is not self.first:
+            self.probe, self.plan = probe_groups(groups)
+            self.first: Tensor = first
         return self.probe
 
     def sample(self) -> np.ndarray:
@@ -96,8 +86,12 @@ class Sensor:
         gradients = probe.gradients() if self.gradients is None else self.gradients
         return torch.stack([before, after, gradients]).cpu().numpy()
 
+    def reading(self) -> Reading:
+        return self.plan.reading(self.sample())
+
     def output_weight(self) -> np.ndarray:
-        return self._probe().tensors[-1].detach().float().flatten().cpu().numpy()
+        last_matrix = self._probe().tensors[self.plan.output_row]
+        return last_matrix.detach().float().flatten().cpu().numpy()
 
 
 def _capturing() -> bool:

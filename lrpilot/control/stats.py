@@ -32,6 +32,7 @@ class RunningStats(nn.Module):
 
     def update(self, writer: int, values: np.ndarray) -> None:
         """Add [examples, size] values. Rows with a NaN or an infinity are left out."""
+        values = values[:, : self.rows.shape[2]]
         values = values[np.isfinite(values).all(axis=1)].astype(np.float64)
         if len(values):
             row = self.rows.numpy()[1 + writer]

@@ -2,10 +2,9 @@
 
 import gymnasium
 
-PILOT = "LRPilot-v0"
-DISCRETE = "AdaptiveLearningRate-v0"
-CONTINUOUS = "AdaptiveLearningRateContinuous-v0"
-ENV_IDS = (PILOT, DISCRETE, CONTINUOUS)
+from lrpilot.control.formulations import CONTINUOUS, DISCRETE, ENV_IDS, PILOT
+
+__all__ = ["CONTINUOUS", "DISCRETE", "ENV_IDS", "PILOT", "register"]
 
 
 def register() -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from lrpilot.control import rules
-from lrpilot.control.rules import DirectRule, Reading
-from lrpilot.envs import DISCRETE, PILOT
+from lrpilot.control.driver import EpisodeDriver
+from lrpilot.control.formulations import FORMULATIONS, PILOT, make_rule
+from lrpilot.control.rules import OBSERVATION_BOUND, Reading, Rule
 from lrpilot.envs.options import EnvOptions
-from lrpilot.trainees.task import Task
+from lrpilot.tasks.base import BaseTask
 
 # Rewards stop getting worse here, so that there is room below them for a diverged trainee.
 WORST_LOG_RISE = math.log(20)
@@ -21,22 +21,44 @@ _LEAST_LOSS = 1e-12
 
 
 def env_spaces(env_id: str, options: EnvOptions) -> tuple[spaces.Box, spaces.Space]:
-    names = rules.LEVEL_FEATURES if env_id == PILOT else rules.DIRECT_FEATURES
-    observations = spaces.Box(-rules.OBSERVATION_BOUND, rules.OBSERVATION_BOUND, (len(names),))
-    if env_id == DISCRETE:
-        return observations, spaces.Discrete(3)
-    reach = options.action_range or rules.default_range(env_id)
-    low, high = (-1.0, 1.0) if env_id == PILOT else (1 / reach, reach)
-    return observations, spaces.Box(low, high, (1,))
+    kind = FORMULATIONS[env_id, options.controls]
+    reach = options.action_range or kind.action_range
+    actions: dict[str, spaces.Space] = {
+        "exponent": spaces.Box(-1.0, 1.0, (kind.actions,)),
+        "factor": spaces.Box(1 / reach, reach, (kind.actions,)),
+        "choice": spaces.Discrete(3),
+    }
+    shape = (len(kind.rule.feature_names),)
+    return spaces.Box(-OBSERVATION_BOUND, OBSERVATION_BOUND, shape), actions[kind.action]
+
+
+def new_episode(
+    env_id: str, options: EnvOptions, task: BaseTask, rng: np.random.Generator
+) -> "Episode":
+    if FORMULATIONS[env_id, options.controls].rule.observes_validation:
+        return DirectEpisode(env_id, options, task, rng)
+    return LevelEpisode(options, task)
 
 
 class Episode(ABC):
-    def __init__(self, env_id: str, options: EnvOptions, task: Task, first: float | None) -> None:
-        shape = (task.steps, options.max_steps, options.action_range)
-        self.rule = rules.make_rule(env_id, *shape, first, task.optimizer.adaptive)
+    def __init__(
+        self, env_id: str, options: EnvOptions, task: BaseTask, first: float | None
+    ) -> None:
+        traits, shape = task.traits, (task.steps, options.max_steps, options.action_range, first)
+        rule = make_rule(
+            env_id, *shape, traits.adaptive, options.controls, traits.momentum, traits.has_roles
+        )
+        backs_off = FORMULATIONS[env_id, options.controls].backs_off
+        self.driver = EpisodeDriver(
+            rule, backs_off if options.back_off is None else options.back_off
+        )
         self.reward, self.terminated, self.truncated, self.diverged = 0.0, False, False, False
         self.train_loss = self.val_loss = self.lr = 0.0
         self.observation = np.zeros(0, dtype=np.float32)
+
+    @property
+    def rule(self) -> Rule:
+        return self.driver.rule
 
     @property
     def done(self) -> bool:
@@ -57,20 +79,20 @@ class Episode(ABC):
         finite = math.isfinite(reading.val_loss)
         self.first_loss = reading.val_loss if finite else WORST_LOSS
         self.train_loss = self.val_loss = self.first_loss
-        self.lr, self.observation = self.rule.level, self.rule.observe(reading)
+        self.lr, self.observation = self.rule.level, self.driver.observe(reading)
 
     def finish_window(self, reading: Reading) -> None:
-        train_loss = sum(reading.losses) / len(reading.losses)
+        train_loss = sum(self.driver.losses) / len(self.driver.losses)
         val_loss = self.val_loss if reading.val_loss is None else reading.val_loss
         self.lr = self.rule.rate(self.rule.end - 1)
         self.diverged = self.terminated = not math.isfinite(train_loss + val_loss)
         if not self.diverged:
             self.train_loss, self.val_loss = train_loss, val_loss
-            self.observation = self.rule.observe(reading)
+            self.observation = self.driver.observe(reading)
         self._score()
 
     def act(self, action: Any) -> None:
-        self.rule.act(action)
+        self.driver.act(action)
 
     @property
     def validates(self) -> bool:
@@ -84,7 +106,7 @@ class Episode(ABC):
 class LevelEpisode(Episode):
     """The rewards add up to the log of the first validation loss over the last."""
 
-    def __init__(self, options: EnvOptions, task: Task) -> None:
+    def __init__(self, options: EnvOptions, task: BaseTask) -> None:
         super().__init__(PILOT, options, task, options.initial_lr or task.start_level)
         self.val_freq, self.total = options.val_freq or 1, 0.0
 
@@ -93,7 +115,8 @@ class LevelEpisode(Episode):
         return self.rule.finished or self.rule.decision % self.val_freq == 0
 
     def _score(self) -> None:
-        fall = math.log(max(self.first_loss, _LEAST_LOSS) / max(self.val_loss, _LEAST_LOSS))
+        # This is the log of the ratio, carried on through zero for losses that can be negative.
+        fall = math.asinh(self.first_loss / _LEAST_LOSS) - math.asinh(self.val_loss / _LEAST_LOSS)
         total = -WORST_LOG_RISE - 1 if self.diverged else max(fall, -WORST_LOG_RISE)
         self.reward, self.total = total - self.total, total
         self.terminated |= self.rule.finished
@@ -102,10 +125,8 @@ class LevelEpisode(Episode):
 class DirectEpisode(Episode):
     """The reward is minus the validation loss."""
 
-    rule: DirectRule
-
     def __init__(
-        self, env_id: str, options: EnvOptions, task: Task, rng: np.random.Generator
+        self, env_id: str, options: EnvOptions, task: BaseTask, rng: np.random.Generator
     ) -> None:
         first = options.initial_lr or float(rng.choice([1e-2, 1e-3, 1e-4]))
         super().__init__(env_id, options, task, first)
@@ -114,7 +135,7 @@ class DirectEpisode(Episode):
 
     def act(self, action: Any) -> None:
         noisy = self.noise and self.rule.decision > 0
-        self.rule.act(action, float(self.rng.normal(0, self.noise)) if noisy else 0.0)
+        self.driver.act(action, noise=float(self.rng.normal(0, self.noise)) if noisy else 0.0)
 
     def _score(self) -> None:
         if self.diverged:  # pays for every decision that it skips

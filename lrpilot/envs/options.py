@@ -5,9 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from lrpilot.envs import PILOT
+from lrpilot.control.formulations import FORMULATIONS, PILOT
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, NOT_NEGATIVE, POSITIVE, bad_values, option
+from lrpilot.tasks.options import TaskOptions
 
 DEFAULT_NOISE = 1e-5
 
@@ -17,37 +18,21 @@ def steps_or_epoch(text: str) -> int | str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskOptions:
-    """The trainee and its data"""
-
-    dataset: str = option(
-        "fashion-mini",
-        "fashion-mini, cifar10, cifar100, fashion-mnist, mnist, or the path of an image tree, "
-        "an .npz or a .csv",
-    )
-    data_dir: str | None = option(None, "where named data sets are (default: ./data)")
-    download: bool = option(False, "download a named data set that is missing")
-    architecture: str = option(
-        "resnet18",
-        "resnet18, resnet18-cifar, lenet5, mlp, any torchvision classifier, or module:function",
-    )
-    batch_size: int = option(32, "examples in a trainee's step", COUNT)
-    val_size: int | None = option(
-        None, "validation examples (default: a fifth of the data, 1000 at most)", COUNT
-    )
-    augment: bool = option(False, "shift and flip training images at random")
-    trainee_optimizer: str = option(
-        "adam", "the trainee's optimizer; sgd has momentum 0.9", choices=("adam", "adamw", "sgd")
-    )
-    weight_decay: float = option(0.0, "the trainee's weight decay", NOT_NEGATIVE)
-
-
-@dataclass(frozen=True, kw_only=True)
 class EnvOptions(TaskOptions):
     """Episodes of the learning-rate environments"""
 
     family: bool = option(
         False, "draw a new small task for every episode, in place of one data set and architecture"
+    )
+    controls: str = option(
+        "level",
+        "what LRPilot-v0 sets: one level, or also a factor for each role and the momentum "
+        "(default: all for a new run of the trainer, level in gymnasium.make)",
+        choices=("level", "all"),
+    )
+    back_off: bool | None = option(
+        None,
+        "quarter the rate when the loss blows up, as PilotLR does (default: with all controls)",
     )
     max_steps: int = option(30, "decisions in an episode", COUNT)
     update_freq: int | str = option(
@@ -64,7 +49,8 @@ class EnvOptions(TaskOptions):
     )
     initial_lr: float | None = option(
         None,
-        "the first rate (default: a level of 1e-5 for LRPilot-v0, else 1e-2, 1e-3 or 1e-4)",
+        "the first rate (default: a level of 1e-5 for LRPilot-v0, or 1e-3 when all controls are "
+        "trained from scratch; else 1e-2, 1e-3 or 1e-4)",
         POSITIVE,
     )
     action_range: float | None = option(
@@ -90,13 +76,13 @@ class EnvOptions(TaskOptions):
     )
 
     def conflicts(self, env_id: str) -> list[str]:
-        if env_id == PILOT:
-            return ["lr_noise is not for LRPilot-v0; leave it out."] if self.lr_noise else []
-        return [
-            f"{name} is only for {PILOT}; leave it out."
-            for name, given in (("family", self.family), ("val_freq", (self.val_freq or 1) > 1))
-            if given
-        ]
+        if self.task is not None and self.family:
+            return ["task and family both say what to train. Leave one out."]
+        if not FORMULATIONS[env_id, "level"].rule.observes_validation:
+            return [f"lr_noise is not for {env_id}; leave it out."] if self.lr_noise else []
+        given = {"family": self.family, "val_freq": (self.val_freq or 1) > 1}
+        given["controls"] = (env_id, self.controls) not in FORMULATIONS
+        return [f"{name} is only for {PILOT}; leave it out." for name in given if given[name]]
 
 
 ENV_KEYWORDS = tuple(field.name for field in dataclasses.fields(EnvOptions))

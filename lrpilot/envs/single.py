@@ -8,9 +8,11 @@ from gymnasium.error import ResetNeeded
 from torch import Tensor
 
 from lrpilot.envs import PILOT
-from lrpilot.envs.bank import Bank
+from lrpilot.envs.batch import EpisodeBatch
+from lrpilot.renamed import formerly
 
 
+@formerly(bank="batch")
 class LearningRateEnv(gymnasium.Env):
     """`formulation` is one of the three ids. `EnvOptions` lists the other keywords."""
 
@@ -21,21 +23,21 @@ class LearningRateEnv(gymnasium.Env):
         render_mode: None = None,
         **options: Any,
     ) -> None:
-        self.bank = Bank(formulation, 1, device, options)
-        self.observation_space, self.action_space = self.bank.spaces
+        self.batch = EpisodeBatch(formulation, 1, device, options)
+        self.observation_space, self.action_space = self.batch.spaces
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.bank.reset({0: self.np_random})
-        return self.bank.episodes[0].observation.copy(), self.bank.episodes[0].info
+        self.batch.reset({0: self.np_random})
+        return self.batch.episodes[0].observation.copy(), self.batch.episodes[0].info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         episode = self._started().episodes[0]
         if episode.done:
             raise ResetNeeded("The episode is over. Call reset().")
-        self.bank.step({0: action.detach().cpu() if isinstance(action, Tensor) else action})
+        self.batch.step({0: action.detach().cpu() if isinstance(action, Tensor) else action})
         observation = episode.observation.copy()
         return observation, episode.reward, episode.terminated, episode.truncated, episode.info
 
@@ -45,17 +47,17 @@ class LearningRateEnv(gymnasium.Env):
 
     def trainee_state_dict(self) -> dict[str, Tensor]:
         """The trainee's weights. They load into the stock model."""
-        trainees, row = self._started().seats[0]
+        trainees, row = self._started().trainee_rows[0]
         return trainees.state_dict(row)
 
     def set_task(self, **settings: Any) -> None:
         """Change options, such as the data set or the architecture, from the next reset on."""
-        self.bank.set_task([0], settings)
+        self.batch.set_task([0], settings)
 
-    def _started(self) -> Bank:
-        if not self.bank.seats:
+    def _started(self) -> EpisodeBatch:
+        if not self.batch.trainee_rows:
             raise ResetNeeded("There is no trainee yet. Call reset().")
-        return self.bank
+        return self.batch
 
     def close(self) -> None:
-        self.bank.close()
+        self.batch.close()

@@ -11,9 +11,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from lrpilot.envs import PILOT
-from lrpilot.envs.bank import Bank
+from lrpilot.envs.batch import EpisodeBatch
+from lrpilot.renamed import formerly
 
 
+@formerly(bank="batch")
 class LearningRateVectorEnv(VectorEnv):
     """Slot i behaves as a single environment with seed `seed + i`.
 
@@ -34,8 +36,8 @@ class LearningRateVectorEnv(VectorEnv):
         self.num_envs, self.tensors = num_envs, tensors
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = {"render_modes": [], "autoreset_mode": self.autoreset_mode}
-        self.bank = Bank(formulation, num_envs, device, options)
-        self.single_observation_space, self.single_action_space = self.bank.spaces
+        self.batch = EpisodeBatch(formulation, num_envs, device, options)
+        self.single_observation_space, self.single_action_space = self.batch.spaces
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.rngs = [seeding.np_random()[0] for _ in range(num_envs)]
@@ -62,7 +64,7 @@ class LearningRateVectorEnv(VectorEnv):
         for i in chosen:
             if (value := seeds[i]) is not None:
                 self.rngs[i] = seeding.np_random(int(value))[0]
-        self.bank.reset({i: self.rngs[i] for i in chosen})
+        self.batch.reset({i: self.rngs[i] for i in chosen})
         return self._observations(), self._infos({}, chosen)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -71,9 +73,9 @@ class LearningRateVectorEnv(VectorEnv):
         if len(actions) != self.num_envs:
             raise ValueError(f"Got {len(actions)} actions for {self.num_envs} environments.")
         running = [not episodes[i].done for i in slots]
-        self.bank.step({i: actions[i] for i in slots if running[i]})
+        self.batch.step({i: actions[i] for i in slots if running[i]})
         if self.autoreset_mode == AutoresetMode.NEXT_STEP:
-            self.bank.reset({i: self.rngs[i] for i in slots if not running[i]})
+            self.batch.reset({i: self.rngs[i] for i in slots if not running[i]})
         rewards = np.array([episodes[i].reward if running[i] else 0.0 for i in slots])
         terminated = np.array([episodes[i].terminated for i in slots])
         truncated = np.array([episodes[i].truncated for i in slots])
@@ -83,26 +85,26 @@ class LearningRateVectorEnv(VectorEnv):
             for i in ended:
                 final = {"final_obs": self._out(episodes[i].observation)}
                 infos = self._add_info(infos, final | {"final_info": episodes[i].info}, i)
-            self.bank.reset({i: self.rngs[i] for i in ended})
+            self.batch.reset({i: self.rngs[i] for i in ended})
         outcome = (self._out(rewards), self._out(terminated), self._out(truncated))
         return self._observations(), *outcome, self._infos(infos, slots)
 
     def _observations(self) -> Any:
-        episodes = self.bank.episodes
+        episodes = self.batch.episodes
         return self._out(np.stack([episodes[i].observation for i in range(self.num_envs)]))
 
     def _infos(self, infos: dict[str, Any], slots: Sequence[int]) -> dict[str, Any]:
         for i in slots:
-            infos = self._add_info(infos, self.bank.episodes[i].info, i)
+            infos = self._add_info(infos, self.batch.episodes[i].info, i)
         return infos
 
     def _out(self, array: np.ndarray) -> Any:
         if not self.tensors:
             return array
         tensor = torch.from_numpy(array)
-        if self.bank.device.type == "cuda":
+        if self.batch.device.type == "cuda":
             tensor = tensor.pin_memory()
-        return tensor.to(self.bank.device, non_blocking=True)
+        return tensor.to(self.batch.device, non_blocking=True)
 
     def test(self) -> tuple[np.ndarray, np.ndarray]:
         """Each trainee's loss and accuracy on the test data."""
@@ -111,17 +113,17 @@ class LearningRateVectorEnv(VectorEnv):
 
     def trainee_state_dict(self, index: int) -> dict[str, torch.Tensor]:
         """One trainee's weights. They load into the stock model."""
-        trainees, row = self._started().seats[index]
+        trainees, row = self._started().trainee_rows[index]
         return trainees.state_dict(row)
 
     def set_task(self, index: int | None = None, **settings: Any) -> None:
         """Change the options of one slot, or of all, from its next reset on."""
-        self.bank.set_task(range(self.num_envs) if index is None else [index], settings)
+        self.batch.set_task(range(self.num_envs) if index is None else [index], settings)
 
-    def _started(self) -> Bank:
-        if len(self.bank.seats) < self.num_envs:
+    def _started(self) -> EpisodeBatch:
+        if len(self.batch.trainee_rows) < self.num_envs:
             raise ResetNeeded("There are no trainees yet. Call reset() for all of them.")
-        return self.bank
+        return self.batch
 
     def close_extras(self, **kwargs: Any) -> None:
-        self.bank.close()
+        self.batch.close()

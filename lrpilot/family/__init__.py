@@ -1,5 +1,5 @@
-"""A wide, cheap, seeded family of training tasks, for controllers that must transfer."""
+"""The supervised start of a controller: sweeps of the family's tasks, and a fit to them."""
 
-from lrpilot.family.draw import draw_task
+from lrpilot.renamed import moved_from
 
-__all__ = ["draw_task"]
+__getattr__ = moved_from(__name__)

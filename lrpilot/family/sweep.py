@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lrpilot.control.rules import LEVEL_FEATURES, START_LEVEL, Reading, default_range, make_rule
-from lrpilot.envs import PILOT
+from lrpilot.control.formulations import PILOT, default_range
+from lrpilot.control.rules import LEVEL_FEATURES
+from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import EnvOptions
-from lrpilot.trainees.base import Trainees
-from lrpilot.trainees.single import Trainee
-from lrpilot.trainees.stack import Stack
-from lrpilot.trainees.task import Task
+from lrpilot.tasks.tensors import TensorTask
 
 DECISIONS = EnvOptions.max_steps
 REACH = math.log(default_range(PILOT))  # of one action, in the log of the level
@@ -31,7 +29,7 @@ class Sweep:
     observations: np.ndarray  # [runs, decisions, features]
 
 
-class _Course:
+class _ClimbAndWander:
     """Climbs to a target and wanders about it, as a controller does. A task's runs share one."""
 
     def __init__(self, rng: np.random.Generator) -> None:
@@ -46,33 +44,27 @@ class _Course:
         return min(max(change, -self.speed), self.speed) / REACH
 
 
-def _run(trainees: Trainees, course: _Course, targets: Sequence[float]) -> list[tuple]:
-    task, start = trainees.task, trainees.task.start_level or START_LEVEL
-    shape = (PILOT, task.steps, DECISIONS, None, start, task.optimizer.adaptive)
-    rules = [make_rule(*shape) for _ in targets]
-    levels = np.full((len(rules), DECISIONS), np.nan, np.float32)
-    observations = np.zeros((len(rules), DECISIONS, len(LEVEL_FEATURES)), np.float32)
-    readings = {row: Reading() for row in range(len(rules))}
+def _run(
+    task: TensorTask, seed: int, path: _ClimbAndWander, targets: Sequence[float]
+) -> list[tuple]:
+    options = {"task": task, "val_freq": DECISIONS, "precision": "fp32"}
+    batch, slots = EpisodeBatch(PILOT, len(targets), task.device, options), range(len(targets))
+    batch.reset(dict.fromkeys(slots, np.random.default_rng(seed)), dict.fromkeys(slots, seed))
+    levels = np.full((len(targets), DECISIONS), np.nan, np.float32)
+    observations = np.zeros((len(targets), DECISIONS, len(LEVEL_FEATURES)), np.float32)
     for decision in range(DECISIONS):
-        for row, reading in readings.items():
-            observations[row, decision] = rules[row].observe(reading)
-            levels[row, decision] = math.log(rules[row].level)
-        for rule, target in zip(rules, targets, strict=True):
-            rule.act(course.action(decision, target - math.log(rule.level)))
-        window = trainees.train([rule.window_rates() for rule in rules])
-        losses, samples = window.losses.tolist(), window.sample.cpu().numpy()
-        readings = {
-            row: Reading(losses[row], samples[row], trainees.stands_for, network=trainees.network)
-            for row in readings
-            if math.isfinite(sum(losses[row]))
-        }
-        if not readings or rules[0].finished:
-            break
-    final = trainees.evaluate(task.data.val).loss.nan_to_num(math.inf, math.inf).tolist()
+        actions = {}
+        for i, episode in batch.episodes.items():
+            if not episode.done:
+                level = levels[i, decision] = math.log(episode.rule.level)
+                observations[i, decision] = episode.observation
+                actions[i] = path.action(decision, targets[i] - level)
+        batch.step(actions)
+    final = [math.inf if e.diverged else e.val_loss for e in batch.episodes.values()]
     return list(zip(targets, final, levels, observations, strict=True))
 
 
-def _first_guess(task: Task, seed: int) -> float:
+def _first_guess(task: TensorTask, seed: int) -> float:
     if not task.optimizer.adaptive:
         return math.log(0.05)
     matrices = [p.detach() for p in task.new_model(seed).parameters() if p.dim() > 1]
@@ -87,17 +79,13 @@ def _missing(targets: Sequence[float], losses: np.ndarray) -> list[float]:
     return below if enough else [*below, targets[-1] + SPACING]
 
 
-def sweep(task: Task, seed: int) -> Sweep:
+def sweep(task: TensorTask, seed: int) -> Sweep:
     rng = np.random.default_rng([seed, 1])
-    course, centre = _Course(rng), _first_guess(task, seed) + rng.uniform(-0.5, 0.5) * SPACING
+    path, centre = _ClimbAndWander(rng), _first_guess(task, seed) + rng.uniform(-0.5, 0.5) * SPACING
     wanted = [centre + SPACING * i for i in range(-1 - task.stacks_well, 2 + task.stacks_well)]
     runs: list[tuple] = []
     while wanted and len(runs) < _MOST_RUNS:
-        if task.stacks_well and len(wanted) > 1:
-            runs += _run(Stack(task, [seed] * len(wanted)), course, wanted)
-        else:
-            for target in wanted:
-                runs += _run(Trainee(task, seed, precision="fp32"), course, [target])
+        runs += _run(task, seed, path, wanted)
         runs.sort(key=lambda run: run[0])
         wanted = _missing([run[0] for run in runs], np.array([run[1] for run in runs]))
     return Sweep(*(np.array(column) for column in zip(*runs, strict=True)))

@@ -1,34 +1,28 @@
 """Spawns the worker and test processes, hears from them, and restarts those that fail."""
 
 import contextlib
-import ctypes
-import multiprocessing
-import multiprocessing.resource_tracker
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import torch
-import torch.multiprocessing
+import torch.multiprocessing  # noqa: F401 (it makes shared tensors travel as such)
 
 from lrpilot.errors import UserError
-from lrpilot.run.link import Board, Link, Phase
+from lrpilot.run.processes import become_child, forking_context
+from lrpilot.run.progress import Phase, Reporter, SharedProgress
 
 _FORGIVEN_AFTER = 3600.0
 _STARTUP_SECONDS = 60.0  # importing torch and making the environment are not a hang
-_PR_SET_PDEATHSIG = 1
 # A child and all that its environment starts share a process group with this shell, which kills
 # the group when the parent closes its input or dies. No Python code runs after a SIGKILL.
 _GUARD = ["/bin/sh", "-c", "trap '' HUP TERM TSTP; read _; kill -s KILL 0", "lrpilot-guard"]
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @dataclass
@@ -45,29 +39,10 @@ class Child:
     failures: list[float] = field(default_factory=list)
 
 
-def _die_with_parent() -> None:
-    if sys.platform == "linux":  # the kernel's way also reaches a child that is stuck
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def become_child(threads: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    _die_with_parent()
-    torch.set_num_threads(threads)
-    torch.set_flush_denormal(True)  # a dead unit's moments decay into them, and they are slow
-
-
 def _child_main(
-    target: Callable[..., None], arguments: tuple, link: Link, threads: int, group: int
+    target: Callable[..., None], arguments: tuple, link: Reporter, settings: tuple, group: int
 ) -> None:
-    become_child(threads)
+    become_child(*settings)
     try:
         os.setpgid(0, group)
     except OSError:  # the guard has gone, so the parent died while this process was starting
@@ -83,21 +58,6 @@ def _child_main(
         sys.exit(1)
 
 
-@contextlib.contextmanager
-def _inheritance(threads: int) -> Iterator[None]:
-    """What must hold from a child's first instruction: no Ctrl-C, and its share of the cores."""
-    multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signal
-    added = [name for name in _THREAD_VARIABLES if name not in os.environ]
-    os.environ.update(dict.fromkeys(added, str(threads)))
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for name in added:
-            del os.environ[name]
-
-
 def _describe(exitcode: int) -> str:
     if exitcode >= 0:
         return f"it exited with status {exitcode}"
@@ -109,22 +69,23 @@ def _describe(exitcode: int) -> str:
 class Children:
     """They are not daemons, so that an environment may start processes of its own."""
 
-    def __init__(self, board: Board, threads: int, max_restarts: int, hang_timeout: float) -> None:
+    def __init__(
+        self, board: SharedProgress, threads: int, max_restarts: int, hang_timeout: float
+    ) -> None:
         self.board, self.threads = board, threads
         self.max_restarts, self.hang_timeout = max_restarts, hang_timeout
-        self.context = torch.multiprocessing.get_context("spawn")
         self.running: list[Child] = []
         self.gave_up, self.polled = False, time.monotonic()
 
     def start(self, child: Child) -> None:
-        child.pipe, sender = self.context.Pipe(duplex=False)
-        link = Link(self.board, child.slot, child.rank, sender)
+        context, settings = forking_context(), (self.threads, dict(os.environ))
+        child.pipe, sender = context.Pipe(duplex=False)
+        link = Reporter(self.board, child.slot, child.rank, sender)
         child.guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
-        arguments = (child.target, child.arguments, link, self.threads, child.guard.pid)
-        child.process = self.context.Process(target=_child_main, args=arguments, name=child.title)
+        arguments = (child.target, child.arguments, link, settings, child.guard.pid)
+        child.process = context.Process(target=_child_main, args=arguments, name=child.title)
         child.cause, self.board.beats[child.slot] = None, time.monotonic() + _STARTUP_SECONDS
-        with _inheritance(self.threads):
-            child.process.start()
+        child.process.start()
         sender.close()
         self.running.append(child)
 

@@ -10,7 +10,7 @@ from typing import Any
 from lrpilot.errors import UserError
 from lrpilot.files import append_lines
 from lrpilot.loggers import Loggers
-from lrpilot.run.link import Board
+from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import Settings
 from lrpilot.terminal import StatusLine, clock
 
@@ -24,7 +24,9 @@ def _for_json(value: Any) -> Any:
 class Journal:
     """A machine that does not lead only prints. A file that cannot be written stops nothing."""
 
-    def __init__(self, args: Settings, board: Board, config: dict[str, Any], writes: bool) -> None:
+    def __init__(
+        self, args: Settings, board: SharedProgress, config: dict[str, Any], writes: bool
+    ) -> None:
         self.args, self.board, self.writes = args, board, writes
         self.line, self.failing = StatusLine(), set[Path]()
         self.last_test: dict[str, Any] = {}

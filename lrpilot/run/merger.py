@@ -12,7 +12,7 @@ from torch.nn.utils import parameters_to_vector
 
 from lrpilot.control.stats import RunningStats, pool
 from lrpilot.run.cluster import Cluster, lost_contact
-from lrpilot.run.link import COUNTS, Board
+from lrpilot.run.progress import COUNTS, SharedProgress
 
 
 class Merger(threading.Thread):
@@ -23,7 +23,7 @@ class Merger(threading.Thread):
     """
 
     def __init__(
-        self, cluster: Cluster, model: torch.nn.Module, board: Board, pause: float
+        self, cluster: Cluster, model: torch.nn.Module, board: SharedProgress, pause: float
     ) -> None:
         super().__init__(daemon=True)
         self.cluster, self.board, self.pause = cluster, board, pause

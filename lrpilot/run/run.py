@@ -20,10 +20,10 @@ from lrpilot.errors import UserError
 from lrpilot.run.children import Child, Children
 from lrpilot.run.cluster import Cluster, abandon_cluster
 from lrpilot.run.journal import Journal
-from lrpilot.run.link import Board, Phase
 from lrpilot.run.machine import cores
 from lrpilot.run.merger import Merger, drain
 from lrpilot.run.plan import Plan, spare_path
+from lrpilot.run.progress import Phase, SharedProgress
 from lrpilot.run.state import digest, restore, same_test, snapshot, stored_settings
 from lrpilot.terminal import clock
 
@@ -46,7 +46,7 @@ class Run:
     ) -> None:
         self.args = args = dataclasses.replace(plan.args, download=False)  # the parent has done it
         self.model, self.optimizers, self.cluster = model, optimizers, cluster
-        self.board = Board(args, started)
+        self.board = SharedProgress(args, started)
         self.origin = self._load(plan)
         if not plan.restarted:
             self._drop_spare()

@@ -13,7 +13,7 @@ from lrpilot import checkpoint
 from lrpilot.data import NAMED_DATASETS
 from lrpilot.envs.options import ENV_KEYWORDS
 from lrpilot.errors import UserError
-from lrpilot.run.link import Board
+from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import Settings, discount_for
 
 
@@ -27,7 +27,7 @@ def stored_settings(args: Settings) -> dict[str, Any]:
 
 
 def snapshot(
-    args: Settings, model: Any, optimizers: Sequence[Optimizer], board: Board
+    args: Settings, model: Any, optimizers: Sequence[Optimizer], board: SharedProgress
 ) -> dict[str, Any]:
     """A private copy, taken while the workers go on."""
     settings = stored_settings(args) | {"gamma": discount_for(args, model.actor.discrete)}
@@ -37,7 +37,7 @@ def snapshot(
         "seconds": board.seconds,
         "best_score": board.best_score,
         "settings": settings,
-        "actor": dataclasses.asdict(model.actor.spec),
+        "actor": model.actor.spec.stored(),
         "model": {name: tensor.clone() for name, tensor in model.state_dict().items()},
         "optimizers": [copy.deepcopy(optimizer.state_dict()) for optimizer in optimizers],
         "spent": board.spent(),

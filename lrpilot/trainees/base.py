@@ -1,22 +1,28 @@
-"""The training loop that one trainee and a stack of them have in common."""
+"""The training loop that all trainees have in common."""
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lrpilot.trainees.examples import BatchOrder, Examples, example_losses
+from lrpilot.control.controls import Controls
+from lrpilot.control.probe import SamplePlan
+from lrpilot.renamed import formerly
+from lrpilot.tasks.base import BaseTask
 from lrpilot.trainees.graph import GraphedStep
-from lrpilot.trainees.task import Task
+
+# Is told a step's losses, and answers with new controls for the rest of some rows' windows.
+Guard = Callable[[list[float]], Mapping[int, Sequence[Controls]]]
 
 
 @dataclass
 class Window:
-    """Still on the device. Row i is padded after `len(rates[i])` losses."""
+    """Still on the device. Row i is padded after its own number of losses."""
 
     losses: Tensor  # [n, steps]
     sample: Tensor  # [n, 3, layers, coordinates]: see Reading.sample
@@ -25,88 +31,62 @@ class Window:
 @dataclass
 class Evaluation:
     loss: Tensor  # [n]
-    accuracy: Tensor  # [n]; NaN for regression
+    accuracy: Tensor  # [n]; NaN where there is none
     outputs: Tensor  # [n, examples, ...]
 
 
+@formerly(stands_for="weights_per_sample")
 class Trainees(ABC):
     """`size` trainees on one task, each with its own weights, optimizer state and batch order."""
 
-    stands_for: np.ndarray  # see choose_coordinates
-    network: list[float]  # see network_features
+    plan: SamplePlan
+    lane = 0  # trainees of different lanes run side by side on a GPU
 
-    def __init__(self, task: Task, seeds: Sequence[int], graph: bool) -> None:
+    def __init__(self, task: BaseTask, seeds: Sequence[int], graph: bool) -> None:
         self.task, self.size, self.device = task, len(seeds), task.device
-        self.orders = [self._order(seed) for seed in seeds]
         self.on_cuda = self.device.type == "cuda"
-        self.graph = GraphedStep(self.device) if graph and self.on_cuda else None
+        self.graph = GraphedStep(self.device, self.lane) if graph and self.on_cuda else None
+        self.sampling = False  # whether the step's gradients will be read
 
-    def _order(self, seed: int) -> BatchOrder:
-        return BatchOrder(len(self.task.data.train), self.task.batch_size, seed)
+    @property
+    def weights_per_sample(self) -> np.ndarray:
+        return self.plan.weights_per_sample
 
-    def reset(self, row: int, seed: int) -> None:
-        """New weights and a blank optimizer, in the same memory, so that a graph stays valid."""
-        self.orders[row] = self._order(seed)
-        self._load(row, seed)
+    @property
+    def network(self) -> list[float]:
+        return self.plan.network
 
-    def train(self, rates: Sequence[Sequence[float]]) -> Window:
-        """Take one step for each rate. Rows may differ in length, and an empty one rests."""
-        lengths = [len(row) for row in rates]
-        longest = max(lengths)
-        batches = np.zeros((longest, 2, self.size, self.task.batch_size), dtype=np.int64)
-        table = np.zeros((longest, self.size))
-        for row, length in enumerate(lengths):
-            batches[:length, :, row] = self.orders[row].take(length)
-            table[:length, row] = rates[row]
-        batch_of, rate_of = self._upload(batches), self._upload(table)
+    def train(
+        self, rates: Sequence[Sequence[Controls | float]], guard: Guard | None = None
+    ) -> Window:
+        """Take a step for each entry. Rows may differ in length, and an empty one rests.
 
+        A guard makes every step wait for the device.
+        """
+        plans = [[c if isinstance(c, Controls) else Controls(c) for c in row] for row in rates]
+        lengths = [len(row) for row in plans]
+        longest, samples = max(lengths), dict[int, Tensor]()
         losses = torch.empty(longest, self.size, device=self.device)
-        samples: dict[int, Tensor] = {}
         resting: list[tuple[Tensor, Tensor]] = []
         with self._running(), torch.enable_grad():
-            for step in range(longest):
+            for step, batch in enumerate(self._batches(lengths)):
                 if step in lengths:
                     # A stack steps as a whole, so rows that are done are put back afterwards.
                     state = self._row_state()
                     done = [row for row, length in enumerate(lengths) if length == step]
                     resting += [(part[row], part[row].clone()) for part in state for row in done]
-                before = self._weights() if step + 1 in lengths else None
-                if self.graph is None:
-                    losses[step] = self._step(batch_of[step], rate_of[step])
-                else:
-                    losses[step] = self.graph.run(self._step, batch_of[step], rate_of[step])
+                self.sampling = step + 1 in lengths
+                before = self._weights() if self.sampling else None
+                now = [row[step] if step < len(row) else Controls(0.0) for row in plans]
+                losses[step] = self._step(batch, now)
                 if before is not None:
                     samples[step + 1] = torch.stack([before, self._weights(), self._gradients()], 1)
+                for row, rest in guard(losses[step].tolist()).items() if guard else ():
+                    plans[row][step + 1 :] = rest
         for part, saved in resting:
             part.copy_(saved)
         rows = [samples[length or longest][row] for row, length in enumerate(lengths)]
         return Window(losses.T, torch.stack(rows))
-
-    def _upload(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self.on_cuda:
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
-
-    def _batch(self, batch: Tensor) -> tuple[Tensor, Tensor]:
-        """[2, n, batch] from `BatchOrder` -> inputs and targets, [n * batch, ...]."""
-        index, augmentation = batch.flatten(1)
-        return self.task.data.train.batch(index, augmentation if self.task.augment else None)
-
-    @torch.no_grad()
-    def evaluate(self, examples: Examples) -> Evaluation:
-        """In eval mode, on the same examples in the same order every time."""
-        # On the CPU, chunks that fit the cache are faster than one large batch.
-        pixels = examples.x[0].numel() * (1 if self.task.stacks_well else 8)
-        chunk = max(8, (32 if self.on_cuda else 1) * 2**21 // pixels)
-        chunks = torch.arange(len(examples), device=self.device).split(chunk)
-        with self._running():
-            outputs = torch.cat([self._predict(examples.batch(i)[0]) for i in chunks], 1).float()
-        targets = examples.y.expand(self.size, *examples.y.shape)
-        loss = example_losses(outputs, targets).flatten(1).mean(1)
-        if targets.is_floating_point():
-            return Evaluation(loss, torch.full_like(loss, torch.nan), outputs)
-        return Evaluation(loss, (outputs.argmax(-1) == targets).flatten(1).float().mean(1), outputs)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -131,14 +111,20 @@ class Trainees(ABC):
         """[n, weights] of the last matrix."""
 
     @abstractmethod
-    def _load(self, row: int, seed: int) -> None: ...
+    def reset(self, row: int, seed: int) -> None:
+        """New weights, a blank optimizer and a new order of batches."""
 
     @abstractmethod
-    def _step(self, batch: Tensor, rates: Tensor) -> Tensor:
-        """One optimizer step at [n] float64 rates. Returns [n] losses and keeps the gradients."""
+    def score(self, part: str) -> Evaluation:
+        """In eval mode, on "val" or "test": the same examples in the same order every time."""
 
     @abstractmethod
-    def _predict(self, x: Tensor) -> Tensor: ...
+    def _batches(self, lengths: Sequence[int]) -> Any:
+        """One for each step of the longest row."""
+
+    @abstractmethod
+    def _step(self, batch: Any, controls: Sequence[Controls]) -> Tensor:
+        """One optimizer step. Returns [n] losses."""
 
     @abstractmethod
     def _weights(self) -> Tensor: ...

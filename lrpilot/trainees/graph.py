@@ -1,21 +1,52 @@
 """Runs a training step as a CUDA graph, or eagerly where that cannot be done."""
 
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
 Step = Callable[[Tensor, Tensor], Tensor]
 _EAGER_STEPS = 2  # the first creates optimizer state and workspaces; the second shows any sync
 
 
-class GraphedStep:
-    """The warm-up steps are real ones, so capturing does not disturb the run."""
+@functools.cache
+def lane_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
+    """Reused, because cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.steps, self.failed = device, 0, False
+
+def side_by_side(device: torch.device, jobs: Sequence[tuple[int, Callable[[], T]]]) -> list[T]:
+    """Launch each job on its lane's stream. What is launched afterwards waits for all of them."""
+    lanes = {lane for lane, _ in jobs}
+    if device.type != "cuda" or len(lanes) < 2:
+        return [job() for _, job in jobs]
+    main, results = torch.cuda.current_stream(device), []
+    for lane, job in jobs:
+        lane_stream(device, lane).wait_stream(main)
+        with torch.cuda.stream(lane_stream(device, lane)):
+            results.append(job())
+    for lane in lanes:  # only now, or each lane would wait for the one before it
+        main.wait_stream(lane_stream(device, lane))
+    return results
+
+
+class GraphedStep:
+    """The warm-up steps are real ones, so capturing does not disturb the run.
+
+    Graphs that are replayed at the same time must be of different lanes: those that were captured
+    on one stream share cuBLAS's workspace.
+    """
+
+    def __init__(self, device: torch.device, lane: int = 0) -> None:
+        self.device, self.lane, self.steps, self.failed = device, lane, 0, False
         self.graph: torch.cuda.CUDAGraph | None = None
+
+    def anew(self) -> "GraphedStep":
+        return type(self)(self.device, self.lane)
 
     def run(self, step: Step, batch: Tensor, rates: Tensor) -> Tensor:
         if self.graph is None and not self.failed:
@@ -57,10 +88,7 @@ class GraphedStep:
             self.graph = graph
 
     def _streams(self) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-        # One side stream a device: cuBLAS keeps a workspace for every stream that it has seen.
-        if self.device not in _SIDE_STREAMS:
-            _SIDE_STREAMS[self.device] = torch.cuda.Stream(self.device)
-        return torch.cuda.current_stream(self.device), _SIDE_STREAMS[self.device]
+        return torch.cuda.current_stream(self.device), lane_stream(self.device, self.lane)
 
     def _give_up(self, reason: str) -> None:
         self.failed = True
@@ -69,6 +97,3 @@ class GraphedStep:
             "which is slower.",
             stacklevel=2,
         )
-
-
-_SIDE_STREAMS: dict[torch.device, torch.cuda.Stream] = {}

@@ -1,16 +1,26 @@
-"""Adam, AdamW and SGD over the rows of a matrix, each row with its own rate and step count."""
+"""Adam, AdamW and SGD over the rows of a matrix, each row with its own controls and step count."""
+
+from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lrpilot.trainees.task import OptimizerSpec
+from lrpilot.tasks.tensors import OptimizerSpec
 
 _EPS = 1e-8
 
 
 class RowOptimizer:
-    def __init__(self, spec: OptimizerSpec, weights: Tensor, sizes: list[int]) -> None:
+    """The columns are blocks of `sizes`. `roles` says which of the rates each one takes."""
+
+    def __init__(
+        self, spec: OptimizerSpec, weights: Tensor, sizes: list[int], roles: list[int] | None = None
+    ) -> None:
         self.spec, self.weights = spec, weights
+        roles = roles or [0] * len(sizes)
+        self.blocks = {role: [i for i, own in enumerate(roles) if own == role] for role in roles}
+        self.columns = torch.tensor(roles).repeat_interleave(torch.tensor(sizes)).to(weights.device)
         self.first = torch.zeros_like(weights)
         self.second = torch.zeros_like(weights if spec.adaptive else weights[:, :0])
         self.steps = weights.new_zeros(len(weights), 1)
@@ -22,50 +32,53 @@ class RowOptimizer:
             ]
 
     @torch.no_grad()
-    def step(self, grads: list[Tensor], rates: Tensor) -> None:
-        """`grads` are the [n, size] column blocks of the gradient."""
+    def step(self, grads: list[Tensor], rates: Tensor, momenta: Tensor | None = None) -> None:
+        """`grads` are the [n, size] blocks of the gradient; `rates` are [n] or [n, roles]."""
         self.steps += 1
+        rates = rates.reshape(len(rates), -1)
+        momenta = torch.full_like(rates[:, 0], self.spec.momentum) if momenta is None else momenta
         if self.spec.adaptive and self.weights.device.type == "cpu":
-            self.fused_step(grads, rates.tolist())
+            self.fused_step(grads, rates.tolist(), momenta.tolist())
         else:
-            self.plain_step(torch.cat(grads, dim=1), rates.float()[:, None])
+            by_column = rates.float().index_select(1, self.columns)
+            self.plain_step(torch.cat(grads, dim=1), by_column, momenta[:, None])
 
-    def plain_step(self, grad: Tensor, rates: Tensor) -> None:
+    def plain_step(self, grad: Tensor, rates: Tensor, momenta: Tensor | None = None) -> None:
         spec, weights = self.spec, self.weights
+        momenta = (
+            torch.full_like(self.steps, spec.momentum).double() if momenta is None else momenta
+        )
         if spec.weight_decay and spec.name == "adamw":
             weights.mul_(1 - rates * spec.weight_decay)
         elif spec.weight_decay:
             grad = grad.add(weights, alpha=spec.weight_decay)
         if not spec.adaptive:
-            torch.add(grad, self.first, alpha=spec.momentum, out=self.first)
+            torch.addcmul(grad, self.first, momenta.float(), out=self.first)
             weights.addcmul_(self.first, rates, value=-1)
             return
-        self.first.lerp_(grad, 1 - spec.momentum)
+        self.first.lerp_(grad, (1 - momenta).float())
         self.second.mul_(spec.beta2).addcmul_(grad, grad, value=1 - spec.beta2)
         steps = self.steps.double()
         spread = (self.second / (1 - spec.beta2**steps).float()).sqrt_().add_(_EPS)
-        weights.addcmul_(self.first / spread, rates / (1 - spec.momentum**steps).float(), value=-1)
+        weights.addcmul_(self.first / spread, rates / (1 - momenta**steps).float(), value=-1)
 
-    def fused_step(self, grads: list[Tensor], rates: list[float]) -> None:
-        """The kernel of `Adam(fused=True)`, once a row: one pass over memory in place of seven."""
+    def fused_step(
+        self, grads: list[Tensor], rates: list[Any], momenta: list[float] | None = None
+    ) -> None:
+        """The kernel of `Adam(fused=True)`, once a rate: one pass over memory in place of seven."""
         spec = self.spec
         kernel = torch._fused_adamw_ if spec.name == "adamw" else torch._fused_adam_
-        by_row = zip(*(grad.unbind() for grad in grads), strict=True)
-        for (weights, first, second, steps), row, rate in zip(
-            self.rows, by_row, rates, strict=True
-        ):
-            kernel(
-                weights,
-                row,
-                first,
-                second,
-                [],
-                steps,
-                lr=rate,
-                beta1=spec.momentum,
-                beta2=spec.beta2,
-                weight_decay=spec.weight_decay,
-                eps=_EPS,
-                amsgrad=False,
-                maximize=False,
+        fixed: Any = {"beta2": spec.beta2, "weight_decay": spec.weight_decay, "eps": _EPS}
+        fixed |= {"amsgrad": False, "maximize": False}
+        for i, grad in enumerate(zip(*(grad.unbind() for grad in grads), strict=True)):
+            weights, first, second, steps = self.rows[i]
+            by_role = rates[i] if isinstance(rates[i], list) else [rates[i]]
+            beta1, calls = (
+                momenta[i] if momenta else spec.momentum,
+                defaultdict[float, list[int]](list),
             )
+            for role, blocks in self.blocks.items():
+                calls[by_role[role]] += blocks
+            for rate, blocks in calls.items():
+                w, g, m, v = ([part[j] for j in blocks] for part in (weights, grad, first, second))
+                kernel(w, g, m, v, [], steps[: len(blocks)], lr=rate, beta1=beta1, **fixed)

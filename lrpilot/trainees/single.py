@@ -1,18 +1,20 @@
-"""One trainee: any module, with a stock optimizer."""
+"""One trainee on resident data: any module, with a stock optimizer."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lrpilot.control.features import network_features
-from lrpilot.control.probe import Probe, choose_coordinates
+from lrpilot.control.controls import Controls
+from lrpilot.control.groups import GroupWriter
+from lrpilot.control.probe import Probe, plan_sample
+from lrpilot.control.roles import grouped, param_groups, roles_by_name
 from lrpilot.fast import SmallMapConv, accelerate
-from lrpilot.trainees.base import Trainees
-from lrpilot.trainees.examples import example_losses
-from lrpilot.trainees.task import PrivateRandomness, Task
+from lrpilot.tasks.examples import example_losses
+from lrpilot.tasks.tensors import TensorTask
+from lrpilot.trainees.resident import ResidentTrainees
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE = 1024.0
@@ -26,41 +28,72 @@ def autocast_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
-class Trainee(Trainees):
-    def __init__(self, task: Task, seed: int, fast: bool = True, precision: str = "auto") -> None:
+def rewritten(task: TensorTask, model: nn.Module) -> tuple[nn.Module, list[dict[str, Any]]]:
+    """`accelerate`, and the groups of the result, in which a rewritten kernel keeps its role."""
+    roles = roles_by_name(model)
+    example = task.data.train.batch(torch.arange(2, device=task.device))[0]
+    model = accelerate(model, example, weight_decay=task.optimizer.weight_decay > 0)
+    tensors = []
+    for name, role in roles.items():
+        owner, attribute = _owner(model, name)
+        split = isinstance(owner, SmallMapConv) and attribute == "weight"
+        parts = [owner.live, owner.dead] if split else [getattr(owner, attribute)]
+        tensors += [(part, role) for part in parts if part is not None]
+    return model, grouped(tensors)
+
+
+def _owner(model: nn.Module, name: str) -> tuple[Any, str]:
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+class Trainee(ResidentTrainees):
+    """`level_only` promises even factors, and saves small networks a call for each role."""
+
+    def __init__(
+        self,
+        task: TensorTask,
+        seed: int,
+        fast: bool = True,
+        precision: str = "auto",
+        level_only: bool = False,
+        lane: int = 0,
+    ) -> None:
+        self.lane = lane
         super().__init__(task, [seed], graph=fast)
         self.model = task.new_model(seed)
-        self.randomness = PrivateRandomness(self.device, seed + 1)
+        self.randomness = task.randomness(seed + 1)
         self.dtype = autocast_dtype(precision, self.device)
         scaled = self.dtype == torch.float16
         self.scaler = torch.amp.GradScaler(self.device.type, _FIRST_SCALE, enabled=scaled)
 
         # Coordinates are chosen on the stock model, so that both forms give the same features.
-        shapes = {name: p.shape for name, p in self.model.named_parameters() if p.requires_grad}
-        picks, self.stands_for = choose_coordinates(list(shapes.values()))
-        self.network = network_features(list(shapes.values()))
-        if fast:
-            example = task.data.train.batch(torch.arange(2, device=self.device))[0]
-            decays = task.optimizer.weight_decay > 0
-            self.model = accelerate(self.model, example, weight_decay=decays)
-        names = list(shapes)
-        self.probe = Probe([self._locate(names[position], index) for position, index in picks])
-        self.output_name = names[picks[-1][0]].rpartition(".")
+        roles = roles_by_name(self.model)
+        shapes = [self.model.get_parameter(name).shape for name in roles]
+        self.plan, names = plan_sample(shapes, list(roles.values())), list(roles)
+        self.model, groups = (
+            rewritten(task, self.model) if fast else (self.model, param_groups(self.model))
+        )
+        self.probe = Probe([self._locate(names[i], index) for i, index in self.plan.picks])
+        self.output_name = names[self.plan.picks[self.plan.output_row][0]]
+        if level_only:
+            groups = [{"params": [p for group in groups for p in group["params"]]}]
 
         extra: dict[str, Any] = {"fused": True} if fast else {}
-        self.rate = torch.zeros((), device=self.device) if fast and self.on_cuda else None
-        if self.rate is not None and task.optimizer.adaptive:
-            extra["capturable"] = True
-        rate = 0.0 if self.rate is None else self.rate
-        self.optimizer = task.optimizer.build(self.model.parameters(), rate, **extra)
+        self.rates = torch.ones(len(groups), device=self.device) if self.graph else None
+        if self.rates is not None:
+            groups = [group | {"lr": rate} for group, rate in zip(groups, self.rates, strict=True)]
+            extra |= {"capturable": True} if task.optimizer.adaptive and self.on_cuda else {}
+        self.optimizer = task.optimizer.build(groups, 1.0, **extra)
+        self.writer, self.steers_momentum = GroupWriter(self.optimizer), False
+        self.writer.rates(Controls(1.0))  # reads the groups' own rates, which waits for the device
         if fast and not task.optimizer.adaptive:
             # Fused SGD leaves these undefined when the scaler skips its first step.
             for p in self.model.parameters():
                 self.optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
 
     def _locate(self, name: str, index: Tensor) -> tuple[Tensor, Tensor]:
-        path, _, attribute = name.rpartition(".")
-        owner = self.model.get_submodule(path)
+        owner, attribute = _owner(self.model, name)
         if isinstance(owner, SmallMapConv) and attribute == "weight":
             return owner.live, owner.locate(index)
         return getattr(owner, attribute), index
@@ -69,12 +102,11 @@ class Trainee(Trainees):
         return self.model.state_dict()
 
     def output_weight(self) -> Tensor:
-        path, _, attribute = self.output_name
-        return getattr(self.model.get_submodule(path), attribute).detach().reshape(1, -1)
+        return getattr(*_owner(self.model, self.output_name)).detach().reshape(1, -1)
 
     def _load(self, row: int, seed: int) -> None:
         self.model.load_state_dict(self.task.new_model(seed).state_dict())
-        self.randomness = PrivateRandomness(self.device, seed + 1)
+        self.randomness = self.task.randomness(seed + 1)
         for state in self.optimizer.state.values():
             for tensor in filter(torch.is_tensor, state.values()):
                 tensor.zero_()
@@ -93,18 +125,38 @@ class Trainee(Trainees):
         with torch.autocast(self.device.type, self.dtype, cache_enabled=False):
             return self.model(x)
 
-    def _step(self, batch: Tensor, rates: Tensor) -> Tensor:
-        if self.rate is None:
-            self.optimizer.param_groups[0]["lr"] = rates.tolist()[0]
-        else:
-            self.rate.copy_(rates[0])
+    def _step(self, batch: Tensor, controls: Sequence[Controls]) -> Tensor:
+        (now,) = controls
+        if self.rates is None:
+            self.writer.write(now)
+            return self._whole_step(batch)
+        self.writer.write_momentum(now.momentum)
+        if now.momentum is not None and not self.steers_momentum:
+            # A fused kernel takes its momentum as a number, which a graph would freeze.
+            self.steers_momentum, self.graph = True, self.graph and self.graph.anew()
+        step = self._backward if self.steers_momentum else self._whole_step
+        loss = self._run(step, batch, self.writer.rates(now))
+        if self.steers_momentum:
+            self._update()
+        return loss
+
+    def _whole_step(self, batch: Tensor, rates: Tensor | None = None) -> Tensor:
+        loss = self._backward(batch, rates)
+        self._update()
+        return loss
+
+    def _backward(self, batch: Tensor, rates: Tensor | None) -> Tensor:
+        if rates is not None and self.rates is not None:
+            self.rates.copy_(rates)
         x, y = self._batch(batch)
         self.optimizer.zero_grad()
         loss = example_losses(self._forward(x), y).mean()
         self.scaler.scale(loss).backward()
+        return loss.detach()
+
+    def _update(self) -> None:
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return loss.detach()
 
     def _predict(self, x: Tensor) -> Tensor:
         self.model.eval()

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from lrpilot.control.features import network_features
-from lrpilot.control.probe import choose_coordinates
-from lrpilot.trainees.base import Trainees
-from lrpilot.trainees.examples import example_losses
+from lrpilot.control.controls import ROLES, Controls
+from lrpilot.control.probe import plan_sample
+from lrpilot.control.roles import roles_by_name
+from lrpilot.tasks.examples import example_losses
+from lrpilot.tasks.tensors import TensorTask
+from lrpilot.trainees.resident import ResidentTrainees
 from lrpilot.trainees.row_optimizer import RowOptimizer
-from lrpilot.trainees.task import Task
 
 
 def _stored(tensor: Tensor, stacked: bool = True) -> Tensor:
@@ -19,14 +20,15 @@ def _stored(tensor: Tensor, stacked: bool = True) -> Tensor:
     return tensor.mT if tensor.dim() - stacked == 2 else tensor
 
 
-class Stack(Trainees):
+class Stack(ResidentTrainees):
     """For modules that `torch.vmap` can run and that draw no random numbers. Always float32."""
 
-    def __init__(self, task: Task, seeds: Sequence[int], graph: bool = True) -> None:
+    def __init__(self, task: TensorTask, seeds: Sequence[int], graph: bool = True) -> None:
         super().__init__(task, seeds, graph)
         models = {seed: task.new_model(seed) for seed in set(seeds)}
         self.module = models[seeds[0]]
-        trained = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        roles = roles_by_name(self.module)
+        trained = {name: self.module.get_parameter(name) for name in roles}
         sizes = [p.numel() for p in trained.values()]
         self.flat = torch.zeros(self.size, sum(sizes), device=self.device)
         self.tensors = {
@@ -40,15 +42,16 @@ class Stack(Trainees):
             if name not in trained
         }
         self.tensors |= self.fixed
-        self.optimizer = RowOptimizer(task.optimizer, self.flat, sizes)
+        self.optimizer = RowOptimizer(
+            task.optimizer, self.flat, sizes, list(map(ROLES.index, roles.values()))
+        )
         for row, seed in enumerate(seeds):
             self._copy_in(row, models[seed])
 
-        shapes = [p.shape for p in trained.values()]
-        picks, self.stands_for = choose_coordinates(shapes)
-        self.network = network_features(shapes)
+        self.plan = plan_sample([p.shape for p in trained.values()], list(roles.values()))
         self.picks = [
-            (i, self._stored_index(self.leaves[i], index).to(self.device)) for i, index in picks
+            (i, self._stored_index(self.leaves[i], index).to(self.device))
+            for i, index in self.plan.picks
         ]
         self.flat_index = torch.stack([sum(sizes[:i]) + index for i, index in self.picks])
 
@@ -76,7 +79,7 @@ class Stack(Trainees):
         return {name: value[row].detach().clone() for name, value in self.tensors.items()}
 
     def output_weight(self) -> Tensor:
-        return self.leaves[self.picks[-1][0]].detach().flatten(1)
+        return self.leaves[self.picks[self.plan.output_row][0]].detach().flatten(1)
 
     def _forward(self, x: Tensor) -> Tensor:
         """[n, batch, ...] inputs."""
@@ -95,12 +98,20 @@ class Stack(Trainees):
                 x = x.flatten(2) if isinstance(layer, nn.Flatten) else layer(x)
         return x
 
-    def _step(self, batch: Tensor, rates: Tensor) -> Tensor:
+    def _step(self, batch: Tensor, controls: Sequence[Controls]) -> Tensor:
+        own = self.task.optimizer.momentum
+        rows = [
+            [*(c.rate * f for f in c.factors), own if c.momentum is None else c.momentum]
+            for c in controls
+        ]
+        return self._run(self._step_rows, batch, rows)
+
+    def _step_rows(self, batch: Tensor, controls: Tensor) -> Tensor:
         x, y = (part.unflatten(0, (self.size, -1)) for part in self._batch(batch))
         losses = example_losses(self._forward(x), y).flatten(1).mean(1)
         grads = torch.autograd.grad(losses.sum(), self.leaves, materialize_grads=True)
         self.grads = [_stored(grad).reshape(self.size, -1).contiguous() for grad in grads]
-        self.optimizer.step(self.grads, rates)
+        self.optimizer.step(self.grads, controls[:, :-1], controls[:, -1])
         return losses.detach()
 
     def _predict(self, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lrpilot.trainees.examples import resident_data
+from lrpilot.tasks.examples import resident_data
 
 VAL_SIZE = 512
 

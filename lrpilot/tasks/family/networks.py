@@ -9,30 +9,30 @@ from torch import Tensor, nn
 ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "tanh": nn.Tanh}
 
 
-class _BulkyLinear(nn.Linear):
-    bulk: Tensor
+class _CancellingLinear(nn.Linear):
+    cancelled: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        return nn.functional.linear(input, self.weight - self.bulk, self.bias)
+        return nn.functional.linear(input, self.weight - self.cancelled, self.bias)
 
 
-class _BulkyConv(nn.Conv2d):
-    bulk: Tensor
+class _CancellingConv(nn.Conv2d):
+    cancelled: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self.weight - self.bulk, self.bias)
+        return self._conv_forward(input, self.weight - self.cancelled, self.bias)
 
 
-def add_bulk(layer: nn.Linear | nn.Conv2d, factor: float) -> None:
+def add_cancelled_noise(layer: nn.Linear | nn.Conv2d, factor: float) -> None:
     """Enlarge the weights with noise that the layer subtracts again.
 
     In very wide and in pretrained networks most of a weight's norm has little to do with the task,
     so a step that is tiny beside the weights still changes the outputs. This gives a small network
     the same trait.
     """
-    layer.register_buffer("bulk", factor * layer.weight.std() * torch.randn_like(layer.weight))
-    layer.weight.add_(layer.bulk)  # type: ignore[arg-type]
-    layer.__class__ = _BulkyLinear if isinstance(layer, nn.Linear) else _BulkyConv
+    layer.register_buffer("cancelled", factor * layer.weight.std() * torch.randn_like(layer.weight))
+    layer.weight.add_(layer.cancelled)  # type: ignore[arg-type]
+    layer.__class__ = _CancellingLinear if isinstance(layer, nn.Linear) else _CancellingConv
 
 
 class Residual(nn.Sequential):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from lrpilot.errors import UserError
-from lrpilot.trainees.user_code import load_function
+from lrpilot.tasks.user_code import load_function
 
 Builder = Callable[[tuple[int, ...], int], nn.Module]
 

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from lrpilot.control.rules import START_LEVEL, warmup_and_decay
-from lrpilot.family import networks, problems
-from lrpilot.family.designs import draw_design
-from lrpilot.family.problems import VAL_SIZE, Problem, log_uniform, pick
-from lrpilot.trainees.examples import Examples, TaskData
-from lrpilot.trainees.single import Trainee
-from lrpilot.trainees.task import OptimizerSpec, Task
+from lrpilot.fast import accelerate
+from lrpilot.tasks.examples import Examples, TaskData
+from lrpilot.tasks.family import networks, problems
+from lrpilot.tasks.family.designs import draw_design
+from lrpilot.tasks.family.problems import VAL_SIZE, Problem, log_uniform, pick
+from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
 SHORTEST, LONGEST = 50, 2400
 
@@ -28,15 +28,15 @@ def _optimizer(rng: np.random.Generator) -> OptimizerSpec:
 
 
 def _scaled(
-    build: Callable[[], nn.Sequential], body: float, head: float, bulk: float
+    build: Callable[[], nn.Sequential], body: float, head: float, cancelled: float
 ) -> nn.Sequential:
     model = build()
     with torch.no_grad():
         for layer in list(model.modules()):
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 layer.weight.mul_(head if layer is model[-1] else body)
-                if bulk and layer is not model[-1]:
-                    networks.add_bulk(layer, bulk)
+                if cancelled and layer is not model[-1]:
+                    networks.add_cancelled_noise(layer, cancelled)
     return model
 
 
@@ -52,11 +52,19 @@ def _data(
     return TaskData(train, val, val, problem.outputs)  # a family task is never reported on
 
 
-def _pretrained(rng: np.random.Generator, task: Task, rate: float) -> Callable[[], nn.Module]:
+def _pretrained(rng: np.random.Generator, task: TensorTask, rate: float) -> Callable[[], nn.Module]:
     """Train a while, then keep the output layer or, as fine-tuning does, draw a new one."""
-    trainee = Trainee(task, int(rng.integers(2**31)), precision="fp32")
-    trainee.train([[rate * warmup_and_decay(step, task.steps) for step in range(task.steps)]])
-    weights = trainee.state_dict()
+    seed = int(rng.integers(2**31))
+    example = task.data.train.batch(torch.arange(2, device=task.device))[0]
+    model = accelerate(task.new_model(seed), example, weight_decay=False)
+    optimizer = task.new_optimizer([{"params": model.parameters()}])
+    with torch.enable_grad():
+        for step, batch in zip(range(task.steps), task.batches(seed), strict=False):
+            optimizer.param_groups[0]["lr"] = rate * warmup_and_decay(step, task.steps)
+            optimizer.zero_grad()
+            task.batch_loss(model, batch).backward()
+            optimizer.step()
+    weights = model.state_dict()
     if rng.random() < 0.6:
         head = next(reversed(weights)).rpartition(".")[0] + "."
         weights = {name: value for name, value in weights.items() if not name.startswith(head)}
@@ -70,8 +78,8 @@ def _pretrained(rng: np.random.Generator, task: Task, rate: float) -> Callable[[
 
 
 def _fine_tuning(
-    rng: np.random.Generator, task: Task, problem: Problem, rate: float, noise: float
-) -> Task:
+    rng: np.random.Generator, task: TensorTask, problem: Problem, rate: float, noise: float
+) -> TensorTask:
     """With little data a high rate has much to destroy; with new data it has much to change."""
     scarce, count = rng.random() < 0.5, len(task.data.train)
     examples = math.ceil(log_uniform(rng, 0.1, 1.0) * min(1500, count // 3))
@@ -94,7 +102,7 @@ def _fine_tuning(
     )
 
 
-def draw_task(seed: int, device: torch.device) -> Task:
+def draw_task(seed: int, device: torch.device) -> TensorTask:
     rng = np.random.default_rng(seed)
     design, optimizer = draw_design(rng), _optimizer(rng)
     # Under normalisation the weights' scale moves the best rate without changing the function.
@@ -104,10 +112,10 @@ def draw_task(seed: int, device: torch.device) -> Task:
     steps = round(log_uniform(rng, SHORTEST, 400 if short else LONGEST))
     noise = pick(rng, 0.0, 0.0, 0.0, 0.0, 0.1, 0.3)
     fresh = rng.random() < 0.6
-    bulk = log_uniform(rng, 1, 5 if fresh else 30) * (rng.random() < (0.1 if fresh else 0.55))
-    task = Task(
+    cancelled = log_uniform(rng, 1, 5 if fresh else 30) * (rng.random() < (0.1 if fresh else 0.55))
+    task = TensorTask(
         name=f"{design.name} on {design.problem.name}",
-        build=functools.partial(_scaled, design.build, scale, head, bulk),
+        build=functools.partial(_scaled, design.build, scale, head, cancelled),
         data=_data(rng, design.problem, slice(None), noise, device),
         optimizer=optimizer,
         batch_size=design.batch_size,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from lrpilot.family import networks, problems
-from lrpilot.family.problems import Problem, pick
+from lrpilot.tasks.family import networks, problems
+from lrpilot.tasks.family.problems import Problem, pick
 
 
 @dataclass

@@ -27,7 +27,7 @@ class Phase(enum.IntEnum):
     QUIT = 3
 
 
-class Board:
+class SharedProgress:
     """Row 0 of `counts` is what was loaded or came from other machines; row 1 + i is worker i's."""
 
     def __init__(self, args: Settings, began: float) -> None:
@@ -100,18 +100,20 @@ class Board:
         return {"kind": kind, "time": round(self.seconds, 3), **self.totals(), **values}
 
 
-class Link:
+class Reporter:
     """A child's end. `slot` is its place on this machine; `rank` is its name in the whole run."""
 
-    def __init__(self, board: Board, slot: int, rank: int | None, pipe: Connection | None) -> None:
+    def __init__(
+        self, board: SharedProgress, slot: int, rank: int | None, pipe: Connection | None
+    ) -> None:
         self.board, self.slot, self.rank, self.pipe = board, slot, rank, pipe
         self.outbox: list[dict[str, Any]] = []
         self.metrics: dict[str, list[float]] = defaultdict(list)
         self.flushed, self.drops = time.monotonic(), 0
 
     @classmethod
-    def alone(cls, args: Settings, phase: Phase = Phase.RUN) -> "Link":
-        board = Board(args, time.monotonic())
+    def alone(cls, args: Settings, phase: Phase = Phase.RUN) -> "Reporter":
+        board = SharedProgress(args, time.monotonic())
         board.phase = phase
         return cls(board, 0, 0, None)
 

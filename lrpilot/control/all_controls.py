@@ -1,0 +1,69 @@
+"""The rule of `controls="all"`: a level, and bounded offsets about it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lrpilot.control.controls import EVEN, ROLES, Controls
+from lrpilot.control.features import ROLE_FEATURES, RoleFeatures
+from lrpilot.control.rules import LEVEL_BOUNDS, LEVEL_FEATURES, LevelRule, Reading
+
+# Only the first action compounds. Each of the others sets its control afresh, within e^REACH.
+ACTIONS = ("level_step", "level_offset", *ROLES, "momentum")
+REACH = 3.5
+SHAPE_FEATURES = ("constant", "tilt", "bow")
+ALL_FEATURES = (*LEVEL_FEATURES, *SHAPE_FEATURES, "own_momentum", "has_roles", *ROLE_FEATURES)
+_NO_OFFSETS = (0.0,) * (len(ACTIONS) - 1)
+
+
+@dataclass
+class AllControlsRule(LevelRule):
+    """Features of a step are divided by the offsets, so that the level does not undo them."""
+
+    feature_names = ALL_FEATURES
+
+    own_momentum: float | None = None  # None leaves the momentum alone
+    has_roles: bool = True
+    offsets: Sequence[float] = _NO_OFFSETS  # natural logs
+    previous_offsets: Sequence[float] = _NO_OFFSETS
+    by_role: RoleFeatures = field(default_factory=RoleFeatures)
+
+    def act(self, action: Any) -> None:
+        values = np.asarray(action, dtype=np.float64).ravel()
+        if len(values) != len(ACTIONS) or np.isnan(values).any():
+            raise ValueError(f"the action must be {len(ACTIONS)} numbers, not {action!r}")
+        offsets = (REACH * values[1:].clip(-1, 1)).tolist()
+        self.previous_offsets, self.offsets = self.offsets if self.decision else offsets, offsets
+        super().act(values[0])
+
+    def controls(self, step: int) -> Controls:
+        share, pairs = self._share(step), zip(self.previous_offsets, self.offsets, strict=True)
+        level, *factors, memory = (math.exp(old + share * (new - old)) for old, new in pairs)
+        momentum = None if self.own_momentum is None else self.own_momentum ** (1 / memory)
+        if momentum is not None and self.own_momentum is not None and not self.adaptive:
+            level *= (1 - momentum) / (1 - self.own_momentum)  # SGD sums what Adam averages
+        rate = min(super().rate(step) * level, LEVEL_BOUNDS[1], self.max_lr)
+        return Controls(rate, tuple(factors) if self.has_roles else EVEN, momentum)
+
+    def rate(self, step: int) -> float:
+        return self.controls(step).rate
+
+    def _boosts(self, roles: Sequence[str | None]) -> np.ndarray:
+        controls, own = self.controls(self.end - 1), self.own_momentum
+        boost = math.exp(self.offsets[0])
+        if own is not None and (now := controls.momentum) is not None:
+            boost *= math.sqrt((1 - now) / (1 + now) * (1 + own) / (1 - own))  # of a noisy step
+        return np.array([controls._replace(rate=boost).rate_of(role) for role in roles])
+
+    def _features(self, reading: Reading) -> list[float]:
+        tilt = 2 * self.end / self.total_steps - 1
+        memory = 0.0 if self.own_momentum is None else -math.log10(1 - self.own_momentum)
+        by_role = [0.0] * len(ROLE_FEATURES)
+        if reading.sample is not None:
+            boosts = self._boosts(reading.roles)
+            by_role = self.by_role.update(reading.sample, reading.roles, boosts)
+        run = [1.0, tilt, 1.5 * tilt**2 - 0.5, memory, float(self.has_roles)]
+        return [*super()._features(reading), *run, *by_role]

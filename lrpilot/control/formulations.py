@@ -1,0 +1,62 @@
+"""Everything that differs between the environment ids, as one table."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from lrpilot.control.all_controls import ACTIONS, AllControlsRule
+from lrpilot.control.rules import START_LEVEL, DirectRule, LevelRule, Rule
+
+PILOT = "LRPilot-v0"
+DISCRETE = "AdaptiveLearningRate-v0"
+CONTINUOUS = "AdaptiveLearningRateContinuous-v0"
+ENV_IDS = (PILOT, DISCRETE, CONTINUOUS)
+
+
+@dataclass(frozen=True)
+class Formulation:
+    rule: type[Rule]
+    action_range: float
+    first_level: float
+    action: str  # "exponent" of the range, "factor" within it, or "choice" of up, down and keep
+    actions: int = 1
+    backs_off: bool = False  # in the environment, unless the option says otherwise
+    trainer_defaults: dict[str, Any] = field(default_factory=dict)  # where they are not the usual
+
+
+# Whole episodes, undiscounted: a short horizon rewards a greedy early drop (Wu et al. 2018).
+_WHOLE_EPISODES = {"gamma": 1.0, "entropy_coef": 0.0, "effort_coef": 0.01, "group_size": 4}
+_LEVEL = Formulation(LevelRule, math.e**2, START_LEVEL, "exponent", 1, False, _WHOLE_EPISODES)
+FORMULATIONS = {
+    (PILOT, "level"): _LEVEL,
+    (PILOT, "all"): dataclasses.replace(
+        _LEVEL, rule=AllControlsRule, actions=len(ACTIONS), backs_off=True
+    ),
+    (DISCRETE, "level"): Formulation(DirectRule, 1.05, 1e-3, "choice"),
+    (CONTINUOUS, "level"): Formulation(DirectRule, 1.05, 1e-3, "factor"),
+}
+
+
+def default_range(env_id: str) -> float:
+    return FORMULATIONS[env_id, "level"].action_range
+
+
+def make_rule(
+    env_id: str,
+    total_steps: int,
+    decisions: int,
+    action_range: float | None,
+    first: float | None,
+    adaptive: bool,
+    controls: str = "level",
+    momentum: float | None = None,
+    has_roles: bool = True,
+) -> Rule:
+    """`first` is the first level or rate. `momentum` is the optimizer's own, to steer from."""
+    kind = FORMULATIONS[env_id, controls]
+    facts = {"adaptive": adaptive, "own_momentum": momentum, "has_roles": has_roles}
+    facts["discrete"] = kind.action == "choice"
+    wanted: Any = {f.name: facts[f.name] for f in dataclasses.fields(kind.rule) if f.name in facts}
+    first, reach = float(first or kind.first_level), float(action_range or kind.action_range)
+    return kind.rule(total_steps, decisions, reach, first, first, **wanted)

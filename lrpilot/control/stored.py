@@ -1,0 +1,68 @@
+"""A driver's state as plain values and tensors, which load with `weights_only=True`.
+
+The keys below are the file format. When an attribute is renamed, its key stays: write the entry
+as "key:attribute".
+"""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from lrpilot.control.all_controls import AllControlsRule
+from lrpilot.control.driver import EpisodeDriver
+from lrpilot.control.features import LossFeatures, MotionFeatures, RoleFeatures
+from lrpilot.control.loss_watch import BlowUpAlarm
+from lrpilot.control.rules import DirectRule, LevelRule, Rule
+
+_RULE = "total_steps decisions action_range first_level level max_lr decision begin end"
+_LEVEL_RULE = f"{_RULE} adaptive previous_level last_action loss motion"
+KEYS: dict[type, str] = {
+    EpisodeDriver: "last_epoch:step losses history alarm",
+    BlowUpAlarm: "first mean deviation streak",
+    DirectRule: f"{_RULE} discrete predictions",
+    LevelRule: _LEVEL_RULE,
+    AllControlsRule: f"{_LEVEL_RULE} own_momentum has_roles offsets previous_offsets by_role",
+    LossFeatures: "first last mean log_mean log_best",
+    MotionFeatures: "start previous previous_move seen log_first_gradient log_gradient",
+    RoleFeatures: "previous",
+}
+_KINDS: dict[str, type[Rule]] = {"level": LevelRule, "all": AllControlsRule, "direct": DirectRule}
+_KINDS_BEFORE_FORMAT_3 = {"LevelRule": "level", "DirectRule": "direct"}
+
+
+def _entries(value: Any) -> list[tuple[str, str]]:
+    return [(entry.split(":")[0], entry.split(":")[-1]) for entry in KEYS[type(value)].split()]
+
+
+def _export(value: Any) -> Any:
+    if type(value) in KEYS:
+        return {key: _export(getattr(value, name)) for key, name in _entries(value)}
+    return torch.tensor(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
+
+
+def _restore(target: Any, state: Any) -> Any:
+    if type(target) not in KEYS or state is None:
+        return state.cpu().numpy() if torch.is_tensor(state) else copy.deepcopy(state)
+    for key, name in _entries(target):
+        if key in state:  # else it is from an older format, and the default holds
+            setattr(target, name, _restore(getattr(target, name), state[key]))
+    return target
+
+
+def rule_state(rule: Rule) -> dict[str, Any]:
+    return {"kind": next(key for key in _KINDS if _KINDS[key] is type(rule)), **_export(rule)}
+
+
+def rule_from_state(state: dict[str, Any]) -> Rule:
+    kind = _KINDS[_KINDS_BEFORE_FORMAT_3.get(state["kind"], state["kind"])]
+    return _restore(kind(0, 0, 0.0, 0.0, 0.0), state)
+
+
+def driver_state(driver: EpisodeDriver) -> dict[str, Any]:
+    return {"rule": rule_state(driver.rule), **_export(driver)}
+
+
+def driver_from_state(state: dict[str, Any]) -> EpisodeDriver:
+    return _restore(EpisodeDriver(rule_from_state(state["rule"]), back_off=True), state)

@@ -1,0 +1,196 @@
+"""N episodes and the trainees behind them: the environments and the sweeps all run on it."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lrpilot.control.controls import Controls
+from lrpilot.control.formulations import FORMULATIONS
+from lrpilot.control.rules import Reading
+from lrpilot.envs.episode import Episode, env_spaces, new_episode
+from lrpilot.envs.options import EnvOptions, checked_options
+from lrpilot.errors import UserError
+from lrpilot.renamed import formerly
+from lrpilot.tasks.base import BaseTask
+from lrpilot.tasks.family.draw import draw_task
+from lrpilot.tasks.making import find_device, make_task
+from lrpilot.tasks.tensors import TensorTask
+from lrpilot.trainees.base import Trainees
+from lrpilot.trainees.graph import side_by_side
+from lrpilot.trainees.own import OwnTrainee
+from lrpilot.trainees.single import Trainee
+from lrpilot.trainees.stack import Stack
+
+Rows = dict[int, int]  # from a slot to its row among its trainees
+
+
+def to_host(groups: list[dict[str, Tensor]]) -> list[dict[str, np.ndarray]]:
+    """Fetch all the tensors in one transfer: the only time that a decision waits for the device."""
+    tensors = [tensor for group in groups for tensor in group.values()]
+    if not tensors:
+        return []
+    flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    parts = iter(flat.split([tensor.numel() for tensor in tensors]))
+    return [{key: next(parts).view(t.shape).numpy() for key, t in g.items()} for g in groups]
+
+
+@formerly(seats="trainee_rows")
+class EpisodeBatch:
+    def __init__(self, env_id: str, size: int, device: Any, keywords: dict[str, Any]) -> None:
+        self.env_id, self.device = env_id, find_device(device)
+        self.options = [checked_options(env_id, keywords)] * size
+        self.spaces = env_spaces(env_id, self.options[0])
+        self.episodes: dict[int, Episode] = {}
+        self.trainee_rows: dict[int, tuple[Trainees, int]] = {}
+        self.tasks: dict[EnvOptions, BaseTask] = {}
+        # The episodes of a group start alike, so what the last start cost is worth keeping.
+        self._drawn: dict[tuple[int, int | None], BaseTask] = {}
+        self._first_readings: dict[tuple[Trainees, int], Reading] = {}
+        self._prepare(self.options[0])
+
+    def _prepare(self, options: EnvOptions) -> None:
+        """Load and try the task now, so that bad settings fail where they are given."""
+        if not options.family and options not in self.tasks:
+            task = make_task(options, self.device, options.max_steps, options.update_freq)
+            self.tasks = {key: self.tasks[key] for key in self.tasks if key in self.options}
+            self.tasks[options] = task
+
+    def set_task(self, indices: Iterable[int], settings: dict[str, Any]) -> None:
+        for i in indices:
+            options = checked_options(self.env_id, vars(self.options[i]) | settings)
+            if env_spaces(self.env_id, options) != self.spaces:
+                raise UserError(
+                    "A new task cannot change the action space. Keep action_range and controls."
+                )
+            self._prepare(options)
+            self.options[i] = options
+
+    def reset(
+        self, rngs: Mapping[int, np.random.Generator], seeds: Mapping[int, int] | None = None
+    ) -> None:
+        """Start a new episode in the given slots. Equal generators give equal episodes."""
+        if not (seeds := seeds or {i: int(rng.integers(2**31)) for i, rng in rngs.items()}):
+            return
+        self._drawn = {key: task for key, task in self._drawn.items() if key[0] in seeds.values()}
+        new: dict[tuple[BaseTask, EnvOptions], dict[int, int]] = defaultdict(dict)
+        for i, seed in seeds.items():
+            options = self.options[i]
+            task = self._draw(seed, options.steps) if options.family else self.tasks[options]
+            if i in self.trainee_rows and self.trainee_rows[i][0].task is task:
+                self.trainee_rows[i][0].reset(self.trainee_rows[i][1], seed)
+            else:
+                self.trainee_rows.pop(i, None)
+                new[task, options][i] = seed
+            self.episodes[i] = new_episode(self.env_id, options, task, rngs[i])
+        for (task, options), their_seeds in new.items():
+            self.trainee_rows |= _make_trainees(task, options, their_seeds)
+
+        keys = {i: (self.trainee_rows[i][0], seed) for i, seed in seeds.items()}
+        known = {
+            key: self._first_readings[key] for key in keys.values() if key in self._first_readings
+        }
+        groups = self._groups(i for i in seeds if keys[i] not in known)
+        fetched = self._on_device(groups, lambda trainees, rows: self._validate(trainees))
+        for rows, arrays in zip(groups.values(), fetched, strict=True):
+            known |= {keys[i]: _validated(Reading(), arrays, row) for i, row in rows.items()}
+        self._first_readings = known
+        for i in seeds:
+            self.episodes[i].start(known[keys[i]])
+
+    def _draw(self, seed: int, steps: int | None) -> BaseTask:
+        if (seed, steps) not in self._drawn:
+            task = draw_task(seed, self.device)
+            self._drawn[seed, steps] = dataclasses.replace(task, steps=steps or task.steps)
+        return self._drawn[seed, steps]
+
+    def step(self, actions: Mapping[int, Any]) -> None:
+        """Take one decision in the given slots. The others are left exactly as they are."""
+        for i, action in actions.items():
+            self.episodes[i].act(action)
+        groups = self._groups(actions)
+        fetched = self._on_device(groups, self._train)
+        for (trainees, rows), arrays in zip(groups.items(), fetched, strict=True):
+            for i, row in rows.items():
+                episode, driver = self.episodes[i], self.episodes[i].driver
+                if unseen := driver.rule.end - driver.step:
+                    driver.advance(arrays["losses"][row, :unseen].tolist(), unseen)
+                reading = trainees.plan.reading(arrays["sample"][row])
+                episode.finish_window(
+                    _validated(reading, arrays, row) if episode.validates else reading
+                )
+
+    def _train(self, trainees: Trainees, rows: Rows) -> dict[str, Tensor]:
+        drivers = {row: self.episodes[i].driver for i, row in rows.items()}
+
+        def guard(losses: list[float]) -> dict[int, list[Controls]]:
+            running = [row for row, driver in drivers.items() if driver.step < driver.rule.end]
+            return {
+                row: drivers[row].plan() for row in running if drivers[row].advance([losses[row]])
+            }
+
+        # A GPU is not held up for the guard: there a back-off comes at the window's end.
+        guarded = not trainees.on_cuda and any(driver.alarm for driver in drivers.values())
+        plans = [drivers[row].plan() if row in drivers else [] for row in range(trainees.size)]
+        window = trainees.train(plans, guard if guarded else None)
+        validates = any(self.episodes[i].validates for i in rows)
+        return vars(window) | (self._validate(trainees) if validates else {})
+
+    def _on_device(
+        self, groups: dict[Trainees, Rows], work: Callable[[Trainees, Rows], dict[str, Tensor]]
+    ) -> list[dict[str, np.ndarray]]:
+        jobs = [(t.lane, functools.partial(work, t, rows)) for t, rows in groups.items()]
+        return to_host(side_by_side(self.device, jobs))
+
+    def _groups(self, slots: Iterable[int]) -> dict[Trainees, Rows]:
+        groups: dict[Trainees, Rows] = defaultdict(dict)
+        for i in slots:
+            trainees, row = self.trainee_rows[i]
+            groups[trainees][i] = row
+        return groups
+
+    def _validate(self, trainees: Trainees) -> dict[str, Tensor]:
+        result = trainees.score("val")
+        if not FORMULATIONS[self.env_id, "level"].rule.observes_validation:
+            return {"val_loss": result.loss}
+        predictions, weight = result.outputs.softmax(-1), trainees.output_weight()
+        return {"val_loss": result.loss, "predictions": predictions, "output_weight": weight}
+
+    def test(self) -> list[tuple[float, float]]:
+        """Test loss and accuracy of every slot. This is the only reader of test data."""
+        results = {group: group.score("test") for group in self._groups(range(len(self.options)))}
+        return [
+            (float(results[trainees].loss[row]), float(results[trainees].accuracy[row]))
+            for _, (trainees, row) in sorted(self.trainee_rows.items())
+        ]
+
+    def close(self) -> None:
+        for held in (self.trainee_rows, self.episodes, self._drawn, self._first_readings):
+            held.clear()
+
+
+def _make_trainees(
+    task: BaseTask, options: EnvOptions, seeds: dict[int, int]
+) -> dict[int, tuple[Trainees, int]]:
+    if not isinstance(task, TensorTask):
+        return {i: (OwnTrainee(task, seed), 0) for i, seed in seeds.items()}
+    suits = task.stacks_well and options.fast and options.precision in ("auto", "fp32")
+    if len(seeds) > 1 and (suits if options.stack is None else options.stack):
+        stack = Stack(task, list(seeds.values()), graph=options.fast)
+        return {i: (stack, row) for row, i in enumerate(seeds)}
+    # Small networks gain nothing from autocast, and this way a stack equals a loop.
+    small = options.precision == "auto" and (task.stacks_well or options.family)
+    settings = (options.fast, "fp32" if small else options.precision, options.controls == "level")
+    # Graphs that run at once would race for the GPU's one random generator.
+    lanes = {i: 0 if task.draws_randomness else i for i in seeds}
+    return {i: (Trainee(task, seed, *settings, lanes[i]), 0) for i, seed in seeds.items()}
+
+
+def _validated(reading: Reading, arrays: dict[str, np.ndarray], row: int) -> Reading:
+    extra = {key: arrays[key][row] for key in arrays if key in ("predictions", "output_weight")}
+    return dataclasses.replace(reading, val_loss=float(arrays["val_loss"][row]), **extra)

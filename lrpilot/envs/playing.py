@@ -1,0 +1,37 @@
+"""One whole episode without noise, by a controller or by the untuned default schedule."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from gymnasium.utils import seeding
+
+from lrpilot.control.actor import Actor
+from lrpilot.control.formulations import PILOT
+from lrpilot.envs.batch import EpisodeBatch
+from lrpilot.envs.options import EnvOptions
+
+
+def plain_batch(device: Any, options: EnvOptions) -> EpisodeBatch:
+    """The same task, where an action of 0 gives plain warm-up and linear decay."""
+    own = {field.name: getattr(options, field.name) for field in dataclasses.fields(EnvOptions)}
+    plain = {"controls": "level", "back_off": False, "lr_noise": 0.0, "action_range": None}
+    return EpisodeBatch(PILOT, 1, device, own | plain | {"val_freq": options.max_steps})
+
+
+def play(batch: EpisodeBatch, seed: int, actor: Actor | None = None) -> dict[str, Any]:
+    """The final validation loss, None if it diverged, and the decisions.
+
+    Without an actor the level stays at the rate that the task's optimizer is built with.
+    """
+    batch.reset({0: seeding.np_random(seed)[0]})
+    episode = batch.episodes[0]
+    if actor is None:
+        episode.rule.level = batch.trainee_rows[0][0].task.traits.rate
+    action, memory = np.zeros((1, 1)), actor and actor.initial_state(1)
+    while not episode.done:
+        if actor and memory:
+            action, memory = actor.act(episode.observation[None], memory)
+        batch.step({0: action[0]})
+    loss = None if episode.diverged else episode.val_loss
+    return {"loss": loss, "history": episode.driver.history}

@@ -1,0 +1,86 @@
+"""Runs independent jobs in parallel, and keeps their results under keys made of their content."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any, Self
+
+from lrpilot.errors import UserError
+from lrpilot.files import append_lines, read_records
+from lrpilot.run.machine import cores
+from lrpilot.run.processes import become_child, forking_context
+from lrpilot.terminal import StatusLine, clock
+
+Record = dict[str, Any]
+
+
+class JobPool:
+    """Leaving it ends its own processes at once, and no others."""
+
+    def __init__(self, workers: int) -> None:
+        settings = (max(1, cores() // workers), dict(os.environ))
+        self.executor = ProcessPoolExecutor(workers, forking_context(), become_child, settings)
+        self.pending: dict[Future, Hashable] = {}
+
+    def submit(self, key: Hashable, job: Callable[[], Any]) -> None:
+        self.pending[self.executor.submit(job)] = key
+
+    def finished(self, timeout: float | None = None) -> dict[Any, Any]:
+        """The results that have come since the last call. It waits for one."""
+        done, _ = wait(self.pending, timeout, FIRST_COMPLETED)
+        try:
+            return {self.pending.pop(future): future.result() for future in done}
+        except BrokenProcessPool as error:
+            raise UserError("A worker died, perhaps for lack of memory.") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        processes = list((self.executor._processes or {}).values())
+        self.executor.shutdown(wait=False, cancel_futures=True)
+        for process in processes:
+            process.kill()
+
+
+class Store:
+    """One line of JSON a result. A key is a digest of all that decides the result."""
+
+    def __init__(self, path: Path) -> None:
+        records = read_records(path) if path.exists() else []
+        self.path, self.results = path, {r["key"]: r for r in records if "key" in r}
+
+    def fill(
+        self, jobs: Mapping[str, Callable[[], Record]], workers: int, noun: str
+    ) -> list[Record]:
+        """Does those jobs whose results it lacks, and returns the results of all."""
+        missing = [key for key in jobs if key not in self.results]
+        line, began = StatusLine(), time.monotonic()
+        if missing:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with JobPool(min(workers, len(missing))) as pool:
+                for key in missing:
+                    pool.submit(key, jobs[key])
+                while pool.pending:
+                    self._keep(pool)
+                    left, done = len(pool.pending), len(missing) - len(pool.pending)
+                    wait = clock((time.monotonic() - began) * left / done)
+                    count = f"{len(jobs) - left}/{len(jobs)} {noun}"
+                    line.show([(count, "cyan"), (f"{wait} left", "yellow")])
+        line.clear()
+        return [self.results[key] for key in jobs]
+
+    def _keep(self, pool: JobPool) -> None:
+        try:
+            results = pool.finished()
+        except UserError as error:
+            dead = isinstance(error.__cause__, BrokenProcessPool)
+            cure = " What has finished is kept: repeat the command, with fewer --workers."
+            raise UserError(f"{error}{cure * dead}") from error
+        for key, result in results.items():
+            self.results[key] = result | {"key": key}
+            append_lines(self.path, json.dumps(self.results[key]) + "\n")

@@ -1,0 +1,97 @@
+"""What every kind of task offers to the loops that train it."""
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lrpilot.control.groups import is_adaptive, own_momentum, own_rate, role_of
+from lrpilot.control.roles import param_groups
+from lrpilot.tasks.randomness import PrivateRandomness
+
+
+class OptimizerTraits(NamedTuple):
+    rate: float  # untuned: the one that it is built with
+    adaptive: bool
+    momentum: float | None  # its own, if that can be steered
+    has_roles: bool
+
+
+class Score(NamedTuple):
+    loss: float
+    accuracy: float | None
+    outputs: list[Tensor]  # in chunks, for the same examples every time
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each layer has its own mode again: a frozen batch norm stays frozen."""
+    modes = {layer: layer.training for layer in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
+class BaseTask(ABC):
+    """One training job, short of its seed and its rates. A seed fixes all that is random in it."""
+
+    name: str
+    steps: int
+    clip: float | None = None
+    stacks_well: bool = False  # whether several trainees run faster stacked than in a loop
+    start_level: float | None = None
+    notes: tuple[str, ...] = ()  # what the user should know of how it was read
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @property
+    @abstractmethod
+    def title(self) -> str: ...
+
+    @abstractmethod
+    def new_model(self, seed: int) -> nn.Module: ...
+
+    @abstractmethod
+    def new_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
+        """With its untuned rate."""
+
+    @abstractmethod
+    def batches(self, seed: int) -> Iterator[Any]:
+        """Training batches on the device, without end."""
+
+    @abstractmethod
+    def batch_loss(self, model: nn.Module, batch: Any) -> Tensor: ...
+
+    @abstractmethod
+    def score(self, model: nn.Module, part: str) -> Score:
+        """In eval mode, on "val" or "test"."""
+
+    @abstractmethod
+    def content(self, seed: int) -> Iterator[Any]:
+        """The data and the settings that decide a run of this seed."""
+
+    @functools.cached_property
+    def traits(self) -> OptimizerTraits:
+        optimizer = self.new_optimizer(param_groups(self.new_model(0)))
+        groups = optimizer.param_groups
+        rate, has_roles = max(map(own_rate, groups)), any(map(role_of, groups))
+        return OptimizerTraits(rate, is_adaptive(optimizer), own_momentum(optimizer), has_roles)
+
+    def randomness(self, seed: int) -> PrivateRandomness:
+        return PrivateRandomness(self.device, seed)
+
+    def backward(self, model: nn.Module, loss: Tensor) -> None:
+        loss.backward()
+        if self.clip:
+            nn.utils.clip_grad_norm_(model.parameters(), self.clip)

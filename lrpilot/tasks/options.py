@@ -1,0 +1,61 @@
+"""The keywords and flags that describe a task."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from lrpilot.fields import COUNT, NOT_NEGATIVE, flag_name, option, up_to
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    """The trainee and its data"""
+
+    task: Any = option(
+        None,
+        "module:function that returns a lrpilot.Task of your own, in place of the flags below",
+        type=str,
+    )
+    steps: int | None = option(
+        None,
+        "optimizer steps in a run (default: the task's own; 300 to compare and export; else "
+        "--max-steps times --update-freq)",
+        up_to(10**9),
+    )
+    dataset: str = option(
+        "fashion-mini",
+        "fashion-mini, cifar10, cifar100, fashion-mnist, mnist, or the path of an image tree, "
+        "an .npz or a .csv",
+    )
+    data_dir: str | None = option(None, "where named data sets are (default: ./data)")
+    download: bool = option(False, "download a named data set that is missing")
+    architecture: str = option(
+        "resnet18",
+        "resnet18, resnet18-cifar, lenet5, mlp, any torchvision classifier, or module:function",
+    )
+    batch_size: int = option(32, "examples in a trainee's step", up_to(65536))
+    val_size: int | None = option(
+        None, "validation examples (default: a fifth of the data, 1000 at most)", COUNT
+    )
+    augment: bool = option(False, "shift and flip training images at random")
+    trainee_optimizer: str = option(
+        "adam", "the trainee's optimizer; sgd has momentum 0.9", choices=("adam", "adamw", "sgd")
+    )
+    weight_decay: float = option(0.0, "the trainee's weight decay", NOT_NEGATIVE)
+
+
+# Those that a task of the user's own, or the family, has no use for.
+CLASSIFIER_OPTIONS = tuple(
+    field.name
+    for field in dataclasses.fields(TaskOptions)
+    if field.name not in ("task", "steps", "data_dir", "download")
+)
+
+
+def overruled(given: dict[str, Any]) -> list[str]:
+    """A note if flags are given that another one makes pointless."""
+    winner = next((name for name in ("task", "family") if given.get(name)), None)
+    idle = [flag_name(name) for name in (*CLASSIFIER_OPTIONS, "update_freq") if name in given]
+    return (
+        [f"Note: {flag_name(winner)} leaves {', '.join(idle)} unused."] if winner and idle else []
+    )

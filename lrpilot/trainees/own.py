@@ -1,0 +1,67 @@
+"""A trainee on the user's own task: their model, batches, loss and optimizer, as they are."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lrpilot.control.controls import Controls
+from lrpilot.control.groups import GroupWriter
+from lrpilot.control.probe import probe_groups
+from lrpilot.control.roles import param_groups
+from lrpilot.tasks.base import BaseTask
+from lrpilot.trainees.base import Evaluation, Trainees
+
+
+class OwnTrainee(Trainees):
+    def __init__(self, task: BaseTask, seed: int) -> None:
+        super().__init__(task, [seed], graph=False)
+        self.reset(0, seed)
+
+    def reset(self, row: int, seed: int) -> None:
+        self.model = self.task.new_model(seed)
+        self.optimizer = self.task.new_optimizer(param_groups(self.model))
+        self.writer = GroupWriter(self.optimizer)
+        self.probe, self.plan = probe_groups(self.optimizer.param_groups)
+        self.randomness, self.stream = self.task.randomness(seed + 1), self.task.batches(seed)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with super()._running(), self.randomness.active():
+            yield
+
+    def _batches(self, lengths: Sequence[int]) -> Iterator[Any]:
+        return itertools.islice(self.stream, lengths[0])
+
+    def _step(self, batch: Any, controls: Sequence[Controls]) -> Tensor:
+        self.writer.write(controls[0])
+        loss = self.task.batch_loss(self.model, batch)
+        self.model.zero_grad()
+        self.task.backward(self.model, loss)
+        if self.sampling:  # now, because some optimizers overwrite them
+            self.gradients = self.probe.gradients()
+        self.optimizer.step()
+        return loss.detach()
+
+    def score(self, part: str) -> Evaluation:
+        with super()._running():
+            loss, accuracy, outputs = self.task.score(self.model, part)
+        values = torch.tensor([[loss], [math.nan if accuracy is None else accuracy]])
+        values = values.to(self.device)
+        return Evaluation(values[0], values[1], torch.cat(outputs).float()[None])
+
+    def state_dict(self, row: int = 0) -> dict[str, Tensor]:
+        return self.model.state_dict()
+
+    def output_weight(self) -> Tensor:
+        return self.probe.tensors[self.plan.output_row].detach().float().reshape(1, -1)
+
+    def _weights(self) -> Tensor:
+        return self.probe.weights()[None]
+
+    def _gradients(self) -> Tensor:
+        return self.gradients[None]

@@ -1,0 +1,73 @@
+"""What trainees on a `TensorTask` share: batches as indices, and steps that a graph can hold."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lrpilot.tasks.examples import BatchOrder, Examples, example_losses
+from lrpilot.tasks.tensors import TensorTask
+from lrpilot.trainees.base import Evaluation, Trainees
+
+
+class ResidentTrainees(Trainees):
+    task: TensorTask
+
+    def __init__(self, task: TensorTask, seeds: Sequence[int], graph: bool) -> None:
+        super().__init__(task, seeds, graph)
+        self.orders = [self._order(seed) for seed in seeds]
+
+    def _order(self, seed: int) -> BatchOrder:
+        return BatchOrder(len(self.task.data.train), self.task.batch_size, seed)
+
+    def reset(self, row: int, seed: int) -> None:
+        """In the same memory, so that a graph stays valid."""
+        self.orders[row] = self._order(seed)
+        self._load(row, seed)
+
+    def _batches(self, lengths: Sequence[int]) -> Tensor:
+        batches = np.zeros((max(lengths), 2, self.size, self.task.batch_size), dtype=np.int64)
+        for row, length in enumerate(lengths):
+            batches[:length, :, row] = self.orders[row].take(length)
+        return self._upload(batches)
+
+    def _run(self, step: Callable[[Tensor, Tensor], Tensor], batch: Tensor, values: list) -> Tensor:
+        """`step` gets the values as a float64 tensor, which is how they can enter a graph."""
+        tensor = self._upload(np.array(values, dtype=np.float64))
+        return step(batch, tensor) if self.graph is None else self.graph.run(step, batch, tensor)
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self.on_cuda:
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def _batch(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        """[2, n, batch] from `BatchOrder` -> inputs and targets, [n * batch, ...]."""
+        index, augmentation = batch.flatten(1)
+        return self.task.data.train.batch(index, augmentation if self.task.augment else None)
+
+    @torch.no_grad()
+    def evaluate(self, examples: Examples) -> Evaluation:
+        # On the CPU, chunks that fit the cache are faster than one large batch.
+        pixels = examples.x[0].numel() * (1 if self.task.stacks_well else 8)
+        chunk = max(8, (32 if self.on_cuda else 1) * 2**21 // pixels)
+        chunks = torch.arange(len(examples), device=self.device).split(chunk)
+        with self._running():
+            outputs = torch.cat([self._predict(examples.batch(i)[0]) for i in chunks], 1).float()
+        targets = examples.y.expand(self.size, *examples.y.shape)
+        loss = example_losses(outputs, targets).flatten(1).mean(1)
+        if targets.is_floating_point():
+            return Evaluation(loss, torch.full_like(loss, torch.nan), outputs)
+        return Evaluation(loss, (outputs.argmax(-1) == targets).flatten(1).float().mean(1), outputs)
+
+    def score(self, part: str) -> Evaluation:
+        return self.evaluate(getattr(self.task.data, part))
+
+    @abstractmethod
+    def _load(self, row: int, seed: int) -> None: ...
+
+    @abstractmethod
+    def _predict(self, x: Tensor) -> Tensor: ...
