@@ -1,7 +1,6 @@
 """From flags to a wrapped environment."""
 
 import functools
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -9,10 +8,9 @@ import torch
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from lrpilot.envs import ENV_IDS, PILOT
-from lrpilot.envs.options import ENV_KEYWORDS
+from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError
-from lrpilot.run.settings import Settings
+from lrpilot.run.settings import Settings, env_keywords
 from lrpilot.tasks.user_code import load_module
 
 
@@ -24,17 +22,10 @@ def use_device(gpu_id: int) -> str:
     return f"cuda:{gpu_id}"
 
 
-def _keywords(env_id: str, args: Settings, device: str) -> dict[str, Any]:
-    keywords = {name: getattr(args, name) for name in ENV_KEYWORDS}
-    if env_id == PILOT and args.val_freq is None:
-        keywords["val_freq"] = args.max_steps  # no observation needs it, and the return is the same
-    return keywords | {"device": device}
-
-
 def create_env(env_id: str, args: Settings, device: str = "cpu") -> gymnasium.Env:
     """One environment with a flat observation, and an action that is flat or counts from 0."""
     if env_id in ENV_IDS:
-        return gymnasium.make(env_id, **_keywords(env_id, args, device))
+        return gymnasium.make(env_id, device=device, **env_keywords(env_id, args))
     if ":" in env_id:
         load_module(env_id.partition(":")[0])
     try:
@@ -62,6 +53,7 @@ def create_vector_env(
     """Resets on the step after an end. With `whole_episodes` ours rest instead, to save work."""
     if env_id in ENV_IDS:
         mode = AutoresetMode.DISABLED if whole_episodes else AutoresetMode.NEXT_STEP
-        keywords = _keywords(env_id, args, device)
+        keywords = env_keywords(env_id, args)
+        keywords["device"] = device
         return gymnasium.make_vec(env_id, num_envs, autoreset_mode=mode, **keywords)
     return SyncVectorEnv([functools.partial(create_env, env_id, args)] * num_envs)

@@ -8,9 +8,10 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from lrpilot.control.rules import LEVEL_FEATURES
-from lrpilot.envs import PILOT
+from lrpilot.envs import ENV_IDS, PILOT
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.flags import FlagParser
+from lrpilot.run.processes import forking_context
 from lrpilot.run.settings import GROUPS, Settings
 
 # torch is imported inside the functions, so that --help answers at once.
@@ -20,8 +21,13 @@ if TYPE_CHECKING:
     from model import ActorCritic
 
 
-def build_model(args: Settings, loaded: dict[str, Any] | None = None) -> ActorCritic:
-    """Making the environment once, here, also checks the task and prepares its data."""
+def build_model(
+    args: Settings, loaded: dict[str, Any] | None = None, notes: list[str] | None = None
+) -> ActorCritic:
+    """Making the environment once, here, also checks the task and prepares its data.
+
+    What was understood of that data is added to `notes`.
+    """
     import torch
 
     from environment import create_env
@@ -31,7 +37,9 @@ def build_model(args: Settings, loaded: dict[str, Any] | None = None) -> ActorCr
 
     with trainer_modules_kept(), create_env(args.env, args) as env:
         (inputs,), actions = env.observation_space.shape or (), env.action_space
-    if loaded is not None:
+        if notes is not None and args.env in ENV_IDS:
+            notes += [note for task in env.unwrapped.batch.tasks.values() for note in task.notes]  # type: ignore[attr-defined]
+    if loaded is not None and args.controls == "level":
         inputs = inputs_read(args.env, inputs, loaded["actor"]["observations"])
     torch.manual_seed(args.seed)
     curves_at = len(LEVEL_FEATURES) if args.controls == "all" else None
@@ -46,10 +54,14 @@ def build_optimizers(args: Settings, model: ActorCritic) -> list[Optimizer]:
     from shared_optim import SharedAdam, SharedRMSprop
 
     def build() -> Optimizer:
+        # The curves are a few numbers that act directly, so they take far longer steps.
+        rest = dict(model.named_parameters())
+        curves = [rest.pop("actor.curves")] if model.actor.spec.curves_at else []
+        groups: Any = [{"params": part} for part in (list(rest.values()), curves) if part]
         if args.optimizer == "RMSprop":
-            return SharedRMSprop(model.parameters(), args.lr, eps=args.opt_eps)
+            return SharedRMSprop(groups, args.lr, eps=args.opt_eps)
         settings: dict[str, Any] = {"amsgrad": args.amsgrad, "fused": True}
-        return SharedAdam(model.parameters(), args.lr, args.betas, args.opt_eps, **settings)
+        return SharedAdam(groups, args.lr, args.betas, args.opt_eps, **settings)
 
     return [build() for _ in range(1 if args.shared_optimizer else args.workers)]
 
@@ -58,6 +70,8 @@ def main() -> int:
     started = time.monotonic()
     description = "Train a controller that sets another network's learning rate."
     given, problems = FlagParser(description, *GROUPS).read()
+    if not problems:
+        forking_context(heavy=given.get("env", PILOT) in ENV_IDS)
 
     from lrpilot.run.cluster import join_cluster
     from lrpilot.run.plan import plan_run
@@ -72,8 +86,8 @@ def main() -> int:
         preparing = time.monotonic()
         try:
             # Nothing is downloaded for a run that will be refused.
-            loaded = None if args.fine_tunes else plan.loaded
-            model = None if problems and args.download else build_model(args, loaded)
+            loaded = plan.loaded if args.load else None
+            model = None if problems and args.download else build_model(args, loaded, plan.notes)
         except UserError as error:
             problems.append(str(error))
         started += time.monotonic() - preparing  # a first download or decoding is not training

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lrpilot.control.actor import Actor, ActorSpec, mlp_encoder
 from lrpilot.control.stats import RunningStats
+from lrpilot.rl.held_noise import held_log_probs
 from lrpilot.rl.rollout import Rollout
 
 
@@ -28,6 +29,7 @@ class ActorCritic(nn.Module):
     """
 
     encoder: str
+    held_std: Tensor | None = None  # see `held_noise.spreads`; None is fresh noise
 
     def __init__(
         self,
@@ -55,6 +57,11 @@ class ActorCritic(nn.Module):
         values = self.critic(torch.cat([rollout.inputs, memory.detach()], dim=2))[..., 0]
         log_probs, entropy = self.actor.log_prob_and_entropy(outputs[:-1], rollout.choices)
         effort = outputs[:-1].square().mean(dim=2) * (not self.actor.discrete)
+        if self.held_std is not None:  # an episode is one choice, which each of its steps carries
+            shapes, shifts = self.actor.shapes(rollout.inputs[:-1]), rollout.choices - outputs[:-1]
+            whole = held_log_probs(shapes, shifts, rollout.valid, self.held_std)
+            log_probs, entropy = whole.expand_as(log_probs), torch.zeros_like(entropy)
+            effort = outputs[:-1, :, 1:].square().mean(dim=2)  # the level has to climb
         return Replay(log_probs, entropy, effort, values)
 
     @torch.no_grad()

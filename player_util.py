@@ -8,6 +8,7 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from lrpilot.control.actor import Actor
+from lrpilot.rl.held_noise import HeldNoise
 from lrpilot.rl.rollout import Rollout, side_by_side
 
 _REPORTED = ("val_loss", "train_loss", "diverged")
@@ -17,7 +18,8 @@ class Agent:
     """For environments that reset on the step after an end, as Gymnasium's do by default.
 
     `on_episode` gets each finished episode's record. `keep_going` is asked before every step.
-    Without `rng` the agent acts without noise.
+    `on_step` gets the share of the episodes that has been played, or 0. Without `rng` the agent
+    acts without noise. With `held`, groups explore by that, and not afresh at each step.
     """
 
     def __init__(
@@ -27,9 +29,13 @@ class Agent:
         rng: np.random.Generator | None = None,
         on_episode: Callable[[dict[str, float]], None] = lambda record: None,
         keep_going: Callable[[], bool] = lambda: True,
+        on_step: Callable[[float], None] = lambda share: None,
+        held: HeldNoise | None = None,
     ) -> None:
         self.actor, self.env, self.rng = actor, env, rng
         self.on_episode, self.keep_going = on_episode, keep_going
+        self.on_step, self.held = on_step, held
+        self.mixes: np.ndarray | None = None  # [N, shapes, actions], while noise is held
         self.seen: list[np.ndarray] = []
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -74,12 +80,16 @@ class Agent:
 
     def play_group(self, seed: int, episodes: int, steps: int) -> Rollout | None:
         """Several episodes from one seed, which differ only by the policy's noise."""
-        rollouts = []
-        for _ in range(episodes // self.env.num_envs):
-            rollout = self.play([seed] * self.env.num_envs, steps) if self.keep_going() else None
+        rollouts, count = [], self.env.num_envs
+        mixes = self.held.draw(episodes) if self.held else None
+        for first in range(0, episodes - count + 1, count):
+            self.mixes = None if mixes is None else mixes[first : first + count]
+            rollout = self.play([seed] * count, steps) if self.keep_going() else None
             if rollout is not None:
                 rollouts.append(rollout)
-        return side_by_side(rollouts) if rollouts else None
+        self.mixes = None
+        # One episode has nothing to be measured against.
+        return side_by_side(rollouts) if len(rollouts) * count > (episodes > 1) else None
 
     def _step(self, inputs: torch.Tensor, whole_episodes: bool) -> tuple[np.ndarray, ...]:
         with torch.no_grad():
@@ -87,11 +97,17 @@ class Agent:
                 keep = torch.from_numpy(~self.fresh)[:, None]
                 self.state = (self.state[0] * keep, self.state[1] * keep)
             outputs, self.state = self.actor.step(inputs, self.state)
-        choices, valid = self.actor.choose(outputs, self.rng, whole_episodes), ~self.over
+        if self.mixes is None:
+            choices = self.actor.choose(outputs, self.rng, whole_episodes)
+        else:
+            shapes = self.actor.shapes(inputs).numpy()
+            choices = outputs.numpy() + np.einsum("ns,nsa->na", shapes, self.mixes)
+        valid = ~self.over
         if self.rng is not None:
             self.seen.append(self.observations[valid])
         step: Any = self.env.step(self.actor.to_action(choices))
         self.observations, rewards, terminated, truncated, info = step
+        self.on_step(float(np.mean(info["progress"])) if "diverged" in info else 0.0)
         self.returns += np.where(valid, rewards, 0)
         self.lengths += valid
         ended = valid & (terminated | truncated)

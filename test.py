@@ -1,6 +1,8 @@
 """Evaluates a controller: as the run's test process, or as `python test.py CHECKPOINT`."""
 
+import functools
 import json
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,19 +18,23 @@ from lrpilot import checkpoint
 from lrpilot.control.actor import Actor
 from lrpilot.envs import ENV_IDS
 from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
+from lrpilot.envs.playing import plain_batch, play
 from lrpilot.errors import UserError, exit_on_user_error, refuse
-from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
+from lrpilot.fields import WHOLE, bad_values, option, take, up_to
 from lrpilot.flags import FlagParser
 from lrpilot.run.machine import gpu_problems
 from lrpilot.run.progress import Phase, Reporter
 from lrpilot.run.settings import Settings, inherited, resolve
 from lrpilot.run.state import snapshot
+from lrpilot.run.verdict import DEFAULT_WORDS, against, loss_line, mean_loss
+from lrpilot.tasks.options import overruled
 from model import ActorCritic
 from player_util import Agent
 
 # The best checkpoint is chosen on seeds from here up. `test.py` starts from 0, so it sees others.
 SELECTION_SEED = 1_000_000
 LONGEST_EPISODE = 100_000
+_EPISODES_A_TEST_EPISODE = 25  # so that by default the workers keep nearly all of the machine
 
 
 def evaluate(
@@ -36,16 +42,22 @@ def evaluate(
     env: VectorEnv,
     seeds: Sequence[int],
     keep_going: Callable[[], bool] = lambda: True,
+    on_step: Callable[[float], None] = lambda share: None,
 ) -> dict[str, Any] | None:
     """One episode for each seed, without noise. None if interrupted."""
     records: list[dict[str, float]] = []
-    player = Agent(actor, env, on_episode=records.append, keep_going=keep_going)
+    player = Agent(actor, env, on_episode=records.append, keep_going=keep_going, on_step=on_step)
     for first in range(0, len(seeds), env.num_envs):
         if player.play(seeds[first : first + env.num_envs], LONGEST_EPISODE) is None:
             return None
     means = {key: float(np.mean([r[key] for r in records if key in r])) for key in records[0]}
     rewards = [record["reward"] for record in records]
-    summary = {"reward_mean": means.pop("reward"), "reward_std": float(np.std(rewards))}
+    summary: dict[str, Any] = {
+        "reward_mean": means.pop("reward"),
+        "reward_std": float(np.std(rewards)),
+    }
+    if "val_loss" in means:
+        summary["val_losses"] = [None if r.get("diverged") else r["val_loss"] for r in records]
     return summary | {f"{key}_mean": value for key, value in means.items()} | {"rewards": rewards}
 
 
@@ -65,49 +77,61 @@ def test(
     """Test now and then, and once more at the end. Without a `link`, test once."""
     setproctitle("Test Agent")
     link = link or Reporter.alone(args, Phase.FINAL_TEST)
-    board, env = link.board, evaluation_env(args, args.test_episodes)
-    seeds = range(SELECTION_SEED, SELECTION_SEED + args.test_episodes)
+    board, seeds = link.board, range(SELECTION_SEED, SELECTION_SEED + args.test_episodes)
+    env = functools.cache(lambda: evaluation_env(args, args.test_episodes))
 
-    def keep_going() -> bool:
-        return link.beat() == phase
+    def score(state: dict[str, Any]) -> dict[str, Any] | None:
+        actor = checkpoint.actor_of(state)
+        return evaluate(actor, env(), seeds, lambda: link.beat() == phase, link.decided)
 
-    due = time.monotonic() + (0 if args.load or args.fine_tunes else args.test_interval)
+    def now() -> float:
+        """In the units of `gap`."""
+        return board.totals()["episodes"] if args.test_interval is None else time.monotonic()
+
+    gap = args.test_interval or _EPISODES_A_TEST_EPISODE * args.test_episodes
+    due = now() + gap
     while (phase := link.beat()) != Phase.QUIT:
-        if phase == Phase.DRAIN or (phase == Phase.RUN and time.monotonic() < due):
+        waits = now() < due or not board.has_learned
+        if phase == Phase.DRAIN or (phase == Phase.RUN and waits):
             time.sleep(0.05)
             continue
         if board.best_score is None and args.best_path.exists():
-            # The test has changed since that one was chosen, so it must earn its score again.
+            # The test may have changed since that one was chosen, so it earns its score again.
             earlier = checkpoint.load(args.best_path)
-            if (result := evaluate(checkpoint.actor_of(earlier), env, seeds, keep_going)) is None:
-                continue
-            board.best_score = result["reward_mean"]
+            if earlier["settings"]["controls"] == args.controls:
+                if (result := score(earlier)) is None:
+                    continue
+                save_best(earlier, result["reward_mean"], args, link)
         # What is scored is what is saved, however far the workers move on meanwhile.
         state = snapshot(args, shared_model, optimizers, board)
-        if (result := evaluate(checkpoint.actor_of(state), env, seeds, keep_going)) is None:
+        if (result := score(state)) is None:
             continue
-        score, best = result["reward_mean"], board.best_score
-        improved = score >= (-float("inf") if best is None else best)
-        if improved:
-            try:
-                checkpoint.save(state | {"best_score": score}, args.best_path)
-                board.best_score = score
-            except UserError as error:
-                improved = False
-                link.event(str(error))
+        best = -math.inf if board.best_score is None else board.best_score
+        improved = result["reward_mean"] >= best and result.get("diverged_mean") != 1
+        improved = improved and save_best(state, result["reward_mean"], args, link)
         counts = {key: state[key] for key in ("episodes", "updates", "steps")}
         link.send("test", result | counts | {"best": improved})
         if phase == Phase.FINAL_TEST:
+            env().close()
             break
-        due = time.monotonic() + args.test_interval
-    env.close()
+        due = now() + gap
+
+
+def save_best(state: dict[str, Any], score: float, args: Settings, link: Reporter) -> bool:
+    try:
+        checkpoint.save(state | {"best_score": score}, args.best_path)
+    except UserError as error:
+        link.event(str(error))
+        return False
+    link.board.best_score = score
+    return True
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """Evaluation"""
 
-    num_episodes: int = option(10, "episodes to play", COUNT)
+    num_episodes: int = option(10, "episodes to play", up_to(100_000))
     seed: int = option(0, "the first episode's seed; the rest count up", WHOLE)
     json: bool = option(False, "print the result as JSON", action="store_true")
     gpu_ids: tuple[int, ...] = option((-1,), "the GPU to use; -1 is the CPU", nargs="+")
@@ -132,17 +156,31 @@ def main() -> None:
     refuse(problems)
     actor, env = checkpoint.actor_of(state), evaluation_env(args, own.num_episodes)
     checkpoint.check_fits(actor.spec, env, path)
-    result = evaluate(actor, env, range(own.seed, own.seed + own.num_episodes))
+    result = evaluate(actor, env, seeds := range(own.seed, own.seed + own.num_episodes))
     env.close()
     assert result is not None
+    default = None
+    if args.env in ENV_IDS:
+        batch = plain_batch(use_device(args.gpu_of(None)), args)
+        default = [play(batch, seed)["loss"] for seed in seeds]
+        outcome = against(result["val_losses"], default)
+        result |= {"default": mean_loss(default), "against_default": outcome}
     if own.json:
         print(json.dumps({"env": args.env, "episodes": own.num_episodes, **result}))
         return
-    print(f"{path}: {args.env}, trained for {state['episodes']} episodes")
+    print(
+        *overruled(flags), f"{path}: {args.env}, trained for {state['episodes']} episodes", sep="\n"
+    )
     mean, std = result["reward_mean"], result["reward_std"]
     print(f"reward {mean:.4g} +/- {std:.3g} over {own.num_episodes} episodes")
-    if "val_loss_mean" in result:
-        print(f"final validation loss {result['val_loss_mean']:.4f}")
+    if default is not None:
+        print("final validation loss, on paired seeds (95% interval)")
+        print(
+            loss_line("trained", result["val_losses"]),
+            loss_line("default", default, outcome),
+            sep="\n",
+        )
+        print(DEFAULT_WORDS[outcome["outcome"]])
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from environment import create_vector_env, use_device
+from lrpilot.rl.held_noise import HeldNoise, spreads
 from lrpilot.rl.losses import a3c_terms, explained_variance, ppo_terms
-from lrpilot.rl.returns import discounted_returns, gae, group_advantages
+from lrpilot.rl.returns import discounted_returns, episode_advantages, gae, group_advantages
 from lrpilot.rl.rollout import Rollout
 from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import Settings, discount_for
@@ -21,6 +22,7 @@ from player_util import Agent
 from utils import ensure_shared_grads
 
 Apply = Callable[[dict[str, Tensor], Replay, Tensor], None]
+_SETTLING_UPDATES, _LEAST_SHARE = 10, 0.1
 
 
 def train(
@@ -38,7 +40,9 @@ def train(
     grouped = args.group_size > 1
     env = create_vector_env(args.env, args, args.num_envs, use_device(args.gpu_of(rank)), grouped)
     model = copy.deepcopy(shared_model)
-    player = Agent(model.actor, env, rng, link.episode, link.keep_training)
+    model.held_std = spreads(args.explore) if args.noise == "held" else None
+    held = None if model.held_std is None else HeldNoise(model.held_std, rng)
+    player = Agent(model.actor, env, rng, link.episode, link.keep_training, link.decided, held)
     update = ppo_update if args.algo == "ppo" else a3c_update
     apply = functools.partial(push, args, model, shared_model, optimizer, link)
     if not grouped:
@@ -53,8 +57,7 @@ def train(
         if rollout is None or not rollout.valid.any():
             continue
         link.rollout(int(rollout.valid.sum()))
-        for group in optimizer.param_groups:
-            group["lr"] = args.lr * (1 - link.board.progress if args.anneal_lr else 1)
+        set_rates(args, optimizer, link)
         returns = update(args, model, rollout, apply, rng)
         observations = player.take_observations()
         if not args.load_rms_data:
@@ -65,17 +68,29 @@ def train(
     link.flush()
 
 
+def set_rates(args: Settings, optimizer: Optimizer, link: Reporter) -> None:
+    """The curves' steps shrink, so that they average more episodes, whenever the run may end."""
+    settling = (1 + link.board.totals()["updates"] / _SETTLING_UPDATES) ** -0.5
+    rates = (args.lr, args.curve_lr * max(settling, _LEAST_SHARE))
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):
+        group["lr"] = rate * (1 - link.board.progress if args.anneal_lr else 1)
+
+
 def estimate(
     args: Settings, model: ActorCritic, rollout: Rollout, values: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Advantages in the critic's units, and returns in the reward's. Both [T, N]."""
+    """Advantages in the critic's units, and returns in the reward's. Both [T, N].
+
+    A group's rewards are scaled to the critic's units first.
+    """
     rewards, gamma = rollout.rewards, discount_for(args, model.actor.discrete)
     if args.rew_clip:
         rewards = rewards.clamp(-args.rew_clip, args.rew_clip)
     if args.group_size > 1:
         tau = args.tau if args.gae else 1.0
         advantages = group_advantages(rewards, values, rollout.valid, gamma, tau)
-        return advantages, values[:-1] + advantages
+        whole = episode_advantages(rewards, rollout.valid) if args.noise == "held" else advantages
+        return whole, values[:-1] + advantages
     mean, std = (moment.item() for moment in model.returns.moments())
     values, ends = mean + std * values, (rollout.terminated, rollout.truncated)
     if args.gae:
@@ -91,7 +106,7 @@ def a3c_update(
     replay, valid = model(rollout), rollout.valid
     advantages, returns = estimate(args, model, rollout, replay.values.detach())
     values, advantages = replay.values[:-1][valid], advantages[valid]
-    targets = values.detach() + advantages
+    targets = returns[valid] if args.group_size > 1 else values.detach() + advantages
     terms = a3c_terms(replay.log_probs[valid], values, advantages, targets)
     apply(terms | {"explained_variance": explained_variance(values, targets)}, replay, valid)
     return returns
@@ -104,18 +119,20 @@ def ppo_update(
         old = model(rollout)
     advantages, returns = estimate(args, model, rollout, old.values)
     old_values, valid = old.values[:-1], rollout.valid
-    targets = old_values + advantages
+    targets = returns if args.group_size > 1 else old_values + advantages
     explained = explained_variance(old_values[valid], targets[valid])
     fixed = torch.stack([advantages, targets, old.log_probs, old_values])  # [4, T, N]
     columns = valid.any(dim=0).nonzero()[:, 0].numpy()
+    fresh = args.noise == "fresh"  # held noise is learned from in whole groups, as they are scored
     for _ in range(args.ppo_epochs):
-        for part in np.array_split(rng.permutation(columns), min(args.minibatches, len(columns))):
+        parts = min(args.minibatches, len(columns)) if fresh else 1
+        for part in np.array_split(rng.permutation(columns), parts):
             index = torch.from_numpy(part)
             batch = rollout.columns(index)
             new = model(batch)
             log_probs, values = new.log_probs[batch.valid], new.values[:-1][batch.valid]
             earlier = fixed[:, :, index][:, batch.valid]
-            terms = ppo_terms(log_probs, values, *earlier, clip=args.clip_coef)  # type: ignore[misc]
+            terms = ppo_terms(log_probs, values, *earlier, clip=args.clip_coef, normalise=fresh)  # type: ignore[misc]
             apply(terms | {"explained_variance": explained}, new, batch.valid)
     return returns
 

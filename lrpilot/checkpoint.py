@@ -111,4 +111,6 @@ def check_fits(spec: ActorSpec, env: VectorEnv, path: str | os.PathLike) -> None
     (offered,) = env.single_observation_space.shape or ()
     inputs = inputs_read(env.spec.id if env.spec else None, offered, spec.observations)
     if (inputs, size, hasattr(action, "n")) != (spec.observations, spec.actions, spec.low is None):
-        raise UserError(f"{path} was trained on other observations or actions. Leave out --env.")
+        raise UserError(
+            f"{path} was trained on other observations or actions. Leave out --env and --controls."
+        )

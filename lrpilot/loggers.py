@@ -42,6 +42,7 @@ class _TensorBoard:
         self._event: Any = Event
         self._file = RecordWriter(path.open("wb"))
         self._started = False
+        self._last: dict[str, int] = {}
 
     def write(self, step: int, scalars: dict[str, float]) -> None:
         if not self._started:
@@ -49,8 +50,12 @@ class _TensorBoard:
             self._append(file_version="brain.Event:2")
             # Hides what an overwritten run, or one killed after its checkpoint, logged past here.
             self._append(step=step + 1, session_log={"status": "START"})
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
-        self._append(step=step, summary={"value": values})
+        for tag, value in scalars.items():
+            # TensorBoard drops points unless a curve's steps rise, and workers' records cross.
+            self._last[tag] = max(step, self._last.get(tag, -1) + 1)
+            self._append(
+                step=self._last[tag], summary={"value": [{"tag": tag, "simple_value": value}]}
+            )
         self._file.flush()
 
     def _append(self, **fields: Any) -> None:

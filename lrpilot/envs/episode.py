@@ -72,6 +72,7 @@ class Episode(ABC):
             "val_loss": self.val_loss,
             "lr": self.lr,
             "diverged": self.diverged,
+            "progress": 1.0 if self.done else self.rule.end / self.rule.total_steps,
         }
 
     def start(self, reading: Reading) -> None:

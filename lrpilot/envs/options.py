@@ -7,10 +7,11 @@ from typing import Any
 
 from lrpilot.control.formulations import FORMULATIONS, PILOT
 from lrpilot.errors import UserError
-from lrpilot.fields import COUNT, NOT_NEGATIVE, POSITIVE, bad_values, option
+from lrpilot.fields import COUNT, NOT_NEGATIVE, POSITIVE, bad_values, option, up_to
 from lrpilot.tasks.options import TaskOptions
 
 DEFAULT_NOISE = 1e-5
+_STEPS = up_to(10**7)
 
 
 def steps_or_epoch(text: str) -> int | str:
@@ -34,11 +35,11 @@ class EnvOptions(TaskOptions):
         None,
         "quarter the rate when the loss blows up, as PilotLR does (default: with all controls)",
     )
-    max_steps: int = option(30, "decisions in an episode", COUNT)
+    max_steps: int = option(30, "decisions in an episode", up_to(100_000))
     update_freq: int | str = option(
         5,
         "optimizer steps a decision, or 'epoch'; a mean for LRPilot-v0",
-        (lambda value: value == "epoch" or COUNT[0](value), COUNT[1] + ", or 'epoch'"),
+        (lambda value: value == "epoch" or _STEPS[0](value), _STEPS[1] + ", or 'epoch'"),
         type=steps_or_epoch,
     )
     val_freq: int | None = option(

@@ -21,8 +21,9 @@ def ppo_terms(
     old_log_probs: Tensor,
     old_values: Tensor,
     clip: float,
+    normalise: bool = True,
 ) -> dict[str, Tensor]:
-    if len(advantages) > 1:
+    if normalise and len(advantages) > 1:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     log_ratio = log_probs - old_log_probs
     ratio = log_ratio.exp()

@@ -33,6 +33,19 @@ def discounted_returns(
     return _accumulate(terms, (~(terminated | truncated)).to(terms.dtype) * gamma)
 
 
+def _against_spread(rewards: Tensor) -> Tensor:
+    return rewards / (rewards.sum(0).std(correction=0) + GROUP_SPREAD_FLOOR)
+
+
+def episode_advantages(rewards: Tensor, valid: Tensor) -> Tensor:
+    """[T, N]: at every step, how its whole episode did against the others of its group.
+
+    An episode that ends early is scaled up, so that in a mean over steps all count alike.
+    """
+    totals, lengths = _against_spread(rewards * valid).sum(0), valid.sum(0).clamp(min=1)
+    return ((totals - totals.mean()) * lengths.float().mean() / lengths).expand_as(rewards)
+
+
 def group_advantages(
     rewards: Tensor, values: Tensor, valid: Tensor, gamma: float, tau: float
 ) -> Tensor:
@@ -42,8 +55,7 @@ def group_advantages(
     by the group's spread lets every task count, however strongly it reacts to the rate. The critic
     is left to predict only who is ahead.
     """
-    rewards = rewards * valid
-    rewards = rewards / (rewards.sum(0).std(correction=0) + GROUP_SPREAD_FLOOR)
+    rewards = _against_spread(rewards * valid)
     values = torch.cat([values[:-1] * valid, torch.zeros_like(values[:1])])
     rewards, values = (x - x.mean(dim=1, keepdim=True) for x in (rewards, values))
     never = torch.zeros_like(valid)

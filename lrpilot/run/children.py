@@ -19,7 +19,7 @@ from lrpilot.run.processes import become_child, forking_context
 from lrpilot.run.progress import Phase, Reporter, SharedProgress
 
 _FORGIVEN_AFTER = 3600.0
-_STARTUP_SECONDS = 60.0  # importing torch and making the environment are not a hang
+_STARTUP_SECONDS = 120.0  # making the environment is not a hang
 # A child and all that its environment starts share a process group with this shell, which kills
 # the group when the parent closes its input or dies. No Python code runs after a SIGKILL.
 _GUARD = ["/bin/sh", "-c", "trap '' HUP TERM TSTP; read _; kill -s KILL 0", "lrpilot-guard"]

@@ -14,10 +14,14 @@ from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import Settings
 from lrpilot.terminal import StatusLine, clock
 
+DIVERGING = "Look for NaN in the model, its loss and its data, or give a lower --initial-lr."
+
 
 def _for_json(value: Any) -> Any:
     if isinstance(value, list):
         return [_for_json(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -31,6 +35,8 @@ class Journal:
         self.line, self.failing = StatusLine(), set[Path]()
         self.last_test: dict[str, Any] = {}
         self.val_loss: float | None = None
+        self.episodes = self.diverged = 0  # of this command
+        self.saved_best = False
         self.loggers = Loggers(
             Path(args.log_dir),
             args.name,
@@ -45,23 +51,40 @@ class Journal:
         self._append(self.args.log_path, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
 
     def write(self, records: list[dict[str, Any]]) -> None:
-        plain = ({key: _for_json(value) for key, value in record.items()} for record in records)
+        plain = _for_json(records)
         self._append(self.args.metrics_path, "".join(json.dumps(r) + "\n" for r in plain))
         for record in records:
             self.loggers.write(record)
             if record["kind"] == "event":
                 self.say(record["message"], "red")
             elif record["kind"] == "episode":
-                self.val_loss = record.get("val_loss")
+                self._note_episode(record)
+            elif record["kind"] == "verdict":
+                self.say(record["message"], "green" if record["outcome"] == "better" else "yellow")
             elif record["kind"] == "test":
-                self.last_test = record
-                loss = record.get("val_loss_mean")
+                self.last_test, self.saved_best = record, self.saved_best or record["best"]
+                loss, diverged = record.get("val_loss_mean"), record.get("diverged_mean")
                 self.say(
                     f"Test after {record['episodes']} episodes: score {record['reward_mean']:.4g}"
                     + ("" if loss is None else f", final validation loss {loss:.4f}")
+                    * (diverged != 1)
+                    + (f", {diverged:.0%} diverged" if diverged else "")
                     + (" (best so far, saved)" if record["best"] else ""),
                     "green" if record["best"] else None,
                 )
+
+    def _note_episode(self, record: dict[str, Any]) -> None:
+        self.episodes += 1
+        if not record.get("diverged"):
+            self.val_loss = record.get("val_loss")
+            return
+        self.diverged += 1
+        if (
+            self.diverged.bit_count() == 1
+            and self.diverged > 1
+            and 4 * self.diverged > self.episodes
+        ):
+            self.say(f"{self.diverged} of {self.episodes} episodes diverged. {DIVERGING}", "red")
 
     def _append(self, path: Path, text: str) -> None:
         if not (self.writes and text):
@@ -74,14 +97,25 @@ class Journal:
                 self.failing.add(path)
                 self.line.say(f"{error} Training goes on.", "red")
 
-    def show_progress(self) -> None:
+    def show_progress(self, stage: str | None = None, left: float | None = None) -> None:
+        """`stage` names what follows the training. `left` counts to the command's end."""
         board, spent = self.board, self.board.spent()
-        share, seconds = board.progress, spent["seconds"]
+        under_way = board.under_way[:-1].mean()
+        count = f"{board.totals()['episodes']} episodes" + f", {under_way:.0%} of the next" * bool(
+            under_way
+        )
         parts = [
-            (f"{board.totals()['episodes']} episodes", "cyan"),
-            (f"{3600 * spent['episodes'] / seconds:,.0f}/h", None),
-            (f"{clock(seconds * (1 - share) / share)} left" if share else clock(seconds), "yellow"),
+            (stage or count, "cyan"),
+            (
+                f"{clock(spent['seconds'])} so far"
+                if left is None
+                else f"{clock(max(left, 1))} left",
+                "yellow",
+            ),
+            (f"{board.totals()['updates']} updates", None),
         ]
+        if not stage:
+            parts.append((f"{3600 * spent['episodes'] / spent['seconds']:,.0f} episodes/h", None))
         if self.last_test and board.best_score is not None:
             score = self.last_test["reward_mean"]
             parts.append((f"test {score:.4g} (best {board.best_score:.4g})", "green"))

@@ -46,6 +46,17 @@ def default_workers(gpu_ids: Sequence[int]) -> int:
     return max(1, min(cores(), fit, wanted))
 
 
+def default_num_envs(gpu_id: int) -> int:
+    """Pairs of trainees for one worker: ResNet18 on small images keeps about 16 processors busy."""
+    import torch
+
+    if gpu_id >= _gpu_count():
+        return 1
+    card = torch.cuda.get_device_properties(gpu_id)
+    fit = min(card.multi_processor_count // 16, card.total_memory // 2**31) // _WORKERS_A_GPU
+    return min(fit, 8) // 2 * 2 or 1
+
+
 def gpu_problems(gpu_ids: Sequence[int]) -> list[str]:
     count = _gpu_count() if max(gpu_ids) >= 0 else 0
     bad = [str(i) for i in gpu_ids if not -1 <= i < count]

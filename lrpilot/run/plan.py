@@ -1,6 +1,7 @@
 """Decides what a run starts from and where it may write, before anything is spawned or changed."""
 
 import contextlib
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,20 @@ from lrpilot.files import claim_folder
 from lrpilot.loggers import missing_extras
 from lrpilot.run.cluster import Cluster
 from lrpilot.run.machine import gpu_problems
-from lrpilot.run.settings import Settings, inherited, resolve
+from lrpilot.run.settings import Settings, for_new_run, inherited, resolve
+from lrpilot.tasks.options import overruled
 
 _UNNAMED_JOB = "none"  # torchrun's --rdzv-id when none is given
-_SAME_EVERYWHERE = ("env", "model", "hidden_size", "algo", "load", "max_time", "max_episodes")
+_SAME_EVERYWHERE = (
+    "env",
+    "model",
+    "hidden_size",
+    "algo",
+    "controls",
+    "load",
+    "max_time",
+    "max_episodes",
+)
 
 
 @dataclass
@@ -24,11 +35,12 @@ class Plan:
     problems: list[str] = field(default_factory=list)
     loaded: dict[str, Any] | None = None  # for --load or --load-rms-data
     restarted: bool = False  # by torchrun, so the budget goes on
+    notes: list[str] = field(default_factory=list)  # to be shown at the start
 
 
 def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack) -> Plan:
     """The folders' locks are put on `held`."""
-    plan = Plan(resolve(given)[0])
+    plan = Plan(resolve(given)[0], notes=overruled(given))
     _find_checkpoint(plan, cluster)
     try:
         if plan.restarted:
@@ -37,6 +49,8 @@ def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack
         if plan.loaded is not None and given.get("load"):
             plan.problems += _misfits(plan.loaded["settings"], given)
             given = inherited(plan.loaded, given) | given
+        elif not given.get("load"):
+            given = for_new_run(given)
     except UserError as error:
         plan.problems.append(str(error))
     args, problems = resolve(given)
@@ -85,7 +99,9 @@ def _unfinished(path: Path, args: Settings, cluster: Cluster) -> dict[str, Any] 
     except UserError:  # a damaged file is then refused like any earlier run's
         return None
     same_agent = any(agent in state.get("agents", ()) for agent in cluster.agents)
-    requeued = cluster.job != _UNNAMED_JOB and not args.overwrite
+    # One machine keeps its agent through restarts, so there a new one is a new run, or a requeue.
+    replaceable = cluster.size > 1 or int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
+    requeued = replaceable and cluster.job != _UNNAMED_JOB and not args.overwrite
     return (
         state if state.get("unfinished_job") == cluster.job and (same_agent or requeued) else None
     )
@@ -122,8 +138,8 @@ def _misfits(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
     return [
         f"{flag_name(key)} is {given[key]}, but the checkpoint has {stored.get(key)}. Leave the "
         "flag out, or start a new run."
-        for key in ("model", "hidden_size", "optimizer")
-        if key in given and given[key] != stored.get(key)
+        for key in ("model", "hidden_size", "optimizer", "controls")
+        if key in given and given[key] not in (stored.get(key), "all")  # a level can gain the rest
     ]
 
 

@@ -1,6 +1,6 @@
-"""How the processes of one machine talk: a shared board of numbers, and a pipe from each child.
+"""How the processes of one machine talk: a shared table of numbers, and a pipe from each child.
 
-Every cell of the board has one writer and every pipe one sender. With no lock to hold, a process
+Every cell of the table has one writer and every pipe one sender. With no lock to hold, a process
 that is killed at any moment blocks nobody.
 """
 
@@ -16,7 +16,18 @@ import torch
 from lrpilot.run.settings import Settings
 
 COUNTS = ("episodes", "updates", "steps", "dropped")
-_PHASE, _BEST, _BEGAN, _SECONDS, _FIRST_EPISODE, _EPISODES, _EARLIER_SECONDS = range(7)
+(
+    _PHASE,
+    _BEST,
+    _BEGAN,
+    _SECONDS,
+    _FIRST_EPISODE,
+    _EPISODES,
+    _EARLIER_SECONDS,
+    _RESERVE,
+    _FIRST_UPDATES,
+) = range(9)
+_HEADER = 9
 _FLUSH_SECONDS = 0.5
 
 
@@ -32,7 +43,7 @@ class SharedProgress:
 
     def __init__(self, args: Settings, began: float) -> None:
         self.workers = args.workers
-        cells = (args.workers + 1) * (len(COUNTS) + 1) + 7
+        cells = (args.workers + 1) * (len(COUNTS) + 3) + _HEADER
         self.memory = torch.zeros(cells, dtype=torch.float64).share_memory_()
         self._map()
         self.best_score = None
@@ -41,8 +52,11 @@ class SharedProgress:
 
     def _map(self) -> None:
         self.cells = self.memory.numpy()
-        rows = self.cells[7:].reshape(self.workers + 1, -1)
-        self.counts, self.beats = rows[:, :-1], rows[:, -1]  # the last beat is the test process's
+        rows = self.cells[_HEADER:].reshape(self.workers + 1, -1)
+        self.counts = rows[:, : len(COUNTS)]
+        # By slot, the test process's last: its latest sign of life, how much it has played of the
+        # episodes that it is in, and the seconds that those take.
+        self.beats, self.under_way, self.paces = rows[:, len(COUNTS) :].T
 
     def __getstate__(self) -> tuple[int, torch.Tensor]:
         return self.workers, self.memory
@@ -56,11 +70,17 @@ class SharedProgress:
         self.counts[0] = [state.get(name, 0) for name in COUNTS]
         spent = state["spent"] if same_budget else {"episodes": 0, "seconds": 0.0}
         self.cells[_FIRST_EPISODE] = state["episodes"] - spent["episodes"]
+        self.cells[_FIRST_UPDATES] = state["updates"]
         self.cells[_BEGAN] -= spent["seconds"]
         self.cells[_EARLIER_SECONDS] = state.get("seconds", 0.0) - spent["seconds"]
 
     def totals(self) -> dict[str, int]:
         return dict(zip(COUNTS, map(int, self.counts.sum(axis=0)), strict=True))
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether this command has changed the weights."""
+        return self.totals()["updates"] > self.cells[_FIRST_UPDATES]
 
     def spent(self) -> dict[str, Any]:
         """What counts against the budgets."""
@@ -76,8 +96,29 @@ class SharedProgress:
     def progress(self) -> float:
         """The share that is used of whichever budget runs out first."""
         spent, cells = self.spent(), self.cells
-        shares = spent["episodes"] / cells[_EPISODES], spent["seconds"] / cells[_SECONDS]
-        return min(1.0, float(max(shares)))
+        seconds = max(cells[_SECONDS] - cells[_RESERVE], 1e-9)
+        return min(
+            1.0, float(max(spent["episodes"] / cells[_EPISODES], spent["seconds"] / seconds))
+        )
+
+    def reserve(self, seconds: float) -> None:
+        """Keep this much of the time budget for what follows the training."""
+        self.cells[_RESERVE] = seconds
+
+    @property
+    def pace(self) -> float | None:
+        """Seconds of one worker's episodes, once there is something to go by."""
+        known = [float(pace) for pace in self.paces[:-1] if pace]
+        return sum(known) / len(known) if known else None
+
+    def training_left(self, at_once: int) -> float | None:
+        """Seconds, if they can be told. `at_once` is the number of a worker's environments."""
+        spent, cells = self.spent(), self.cells
+        left = cells[_SECONDS] - cells[_RESERVE] - spent["seconds"]
+        if self.pace:
+            rounds = (cells[_EPISODES] - spent["episodes"]) / at_once - self.under_way[:-1].sum()
+            left = min(left, rounds * self.pace / self.workers)
+        return max(float(left), 0.0) if math.isfinite(left) else None
 
     @property
     def phase(self) -> Phase:
@@ -110,6 +151,8 @@ class Reporter:
         self.outbox: list[dict[str, Any]] = []
         self.metrics: dict[str, list[float]] = defaultdict(list)
         self.flushed, self.drops = time.monotonic(), 0
+        self.began: float | None = None  # when its first decision had been made
+        self.played = self.share = 0.0
 
     @classmethod
     def alone(cls, args: Settings, phase: Phase = Phase.RUN) -> "Reporter":
@@ -119,10 +162,23 @@ class Reporter:
 
     def beat(self) -> Phase:
         """Show that this process is alive, and learn what is wanted of it."""
-        now = self.board.beats[self.slot] = time.monotonic()
+        now, beats = time.monotonic(), self.board.beats
+        # Until the first decision, the parent's allowance for starting stands.
+        beats[self.slot] = max(now, beats[self.slot]) if self.began is None else now
         if (self.outbox or self.metrics) and now - self.flushed > _FLUSH_SECONDS:
             self.flush()
         return self.board.phase
+
+    def decided(self, share: float) -> None:
+        """`share` is how much of the current episodes has been played; 0 where that is unknown."""
+        now = time.monotonic()
+        if self.began is None:
+            self.began = self.board.beats[self.slot] = now
+        else:
+            self.played += share - self.share if share >= self.share else share
+        self.share = self.board.under_way[self.slot] = share % 1
+        if self.played > 0.1:
+            self.board.paces[self.slot] = (now - self.began) / self.played
 
     def keep_training(self) -> bool:
         return self.beat() == Phase.RUN and self.board.progress < 1

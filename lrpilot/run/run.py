@@ -3,12 +3,10 @@
 import contextlib
 import dataclasses
 import math
-import os
-import shlex
 import signal
-import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,18 +15,23 @@ from torch.optim import Optimizer
 from lrpilot import checkpoint
 from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError
+from lrpilot.run import notices, verdict
 from lrpilot.run.children import Child, Children
 from lrpilot.run.cluster import Cluster, abandon_cluster
-from lrpilot.run.journal import Journal
+from lrpilot.run.jobs import JobPool
+from lrpilot.run.journal import DIVERGING, Journal
 from lrpilot.run.machine import cores
 from lrpilot.run.merger import Merger, drain
 from lrpilot.run.plan import Plan, spare_path
 from lrpilot.run.progress import Phase, SharedProgress
-from lrpilot.run.state import digest, restore, same_test, snapshot, stored_settings
+from lrpilot.run.start import load_start, take_over_files
+from lrpilot.run.state import digest, snapshot, stored_settings
 from lrpilot.terminal import clock
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 4.0  # for a worker to finish its decision; killing it loses only that episode
+_HOPELESS = 24  # episodes, if all of them diverge
+_SLACK_SECONDS = 3.0  # to stop the workers, and to start the verdict's
 
 
 def _is_worker(child: Child) -> bool:
@@ -47,7 +50,7 @@ class Run:
         self.args = args = dataclasses.replace(plan.args, download=False)  # the parent has done it
         self.model, self.optimizers, self.cluster = model, optimizers, cluster
         self.board = SharedProgress(args, started)
-        self.origin = self._load(plan)
+        self.origin, self.notes = load_start(plan, model, optimizers, self.board), plan.notes
         if not plan.restarted:
             self._drop_spare()
         self.first_rank = sum(cluster.gather(args.workers)[: cluster.rank])
@@ -55,43 +58,16 @@ class Run:
         if cluster.size > 1:
             model.load_state_dict(cluster.broadcast(model.state_dict(), cluster.leader))
             self.merger = Merger(cluster, model, self.board, args.sync_interval)
+        self.start = self._state(finished=False)
         if cluster.leads:
-            self._take_over_files(plan)
+            self.notes += take_over_files(args, self.start, self.board)
         self.journal = Journal(args, self.board, stored_settings(args), cluster.leads)
-        # The test process takes a share too: more threads than cores spin against each other.
-        threads = max(1, cores() // (args.workers + 1)) if args.env in ENV_IDS else 1
+        self.has_verdict = args.env in ENV_IDS and args.verdict_seeds != 0
+        self.outcome: str | None = None
+        threads = max(1, cores() // args.workers) if args.env in ENV_IDS else 1
         self.children = Children(self.board, threads, args.max_restarts, args.hang_timeout)
         self.signal: signal.Signals | None = None
         self.saved_at = time.monotonic()
-
-    def _load(self, plan: Plan) -> str:
-        args, origin = self.args, "from scratch"
-        if args.fine_tunes:
-            restore(checkpoint.load(checkpoint.SHIPPED), self.model, [])
-            origin = "fine-tuning the shipped controller"
-        if plan.loaded is not None and args.load:
-            restore(plan.loaded, self.model, self.optimizers)
-            self.board.resume(plan.loaded, same_budget=plan.restarted)
-            origin = f"resuming after {plan.loaded['episodes']} episodes"
-        elif plan.loaded is not None:
-            normaliser = checkpoint.actor_of(plan.loaded).normaliser
-            if normaliser.rows.shape[1:] != self.model.actor.normaliser.rows.shape[1:]:
-                raise UserError(f"{args.load_path} has other observations. Drop --load-rms-data.")
-            self.model.actor.normaliser.load_state_dict(normaliser.state_dict())
-        return origin
-
-    def _take_over_files(self, plan: Plan) -> None:
-        """The best file, not the latest, knows the best score: it may be the newer of the two."""
-        args, source = self.args, self.args.load_path.with_name(self.args.best_path.name)
-        best = checkpoint.load(source) if args.load and source.exists() else None
-        if args.overwrite and not (args.load and source.resolve() == args.best_path.resolve()):
-            for path in (args.best_path, args.log_path, args.metrics_path):
-                path.unlink(missing_ok=True)
-        if best is not None:
-            self.board.best_score = best.get("best_score") if same_test(best, args) else None
-            if not args.best_path.exists():
-                checkpoint.save(best, args.best_path)
-        checkpoint.save(self._state(finished=False), args.latest_path)
 
     def _drop_spare(self) -> None:
         with contextlib.suppress(OSError):
@@ -113,11 +89,11 @@ class Run:
                     self._save()
             self._stop_workers()
             saved = self._save()
+            endless = self.args.max_time == math.inf and not self.args.max_episodes
+            if self.signal == signal.SIGINT and endless and self.has_verdict:
+                self.signal = None  # that is how such a run is meant to end
             if self.cluster.leads and not self._cut_short():
-                self.journal.say("Running the final test.")
-                self.board.phase = Phase.FINAL_TEST
-                while self.children.running and not self._cut_short():
-                    self._tend()
+                self._finish()
                 saved = self._save(finished=not self.children.gave_up)
             if not self._cut_short():
                 self._drop_spare()
@@ -128,23 +104,14 @@ class Run:
             self.journal.close()
             if self.merger is not None and self.merger.is_alive():
                 abandon_cluster()
-        return int(self.children.gave_up or self._lost() or not saved)
+        return int(self.children.gave_up or self._lost() or self.outcome == "diverged" or not saved)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.signal = signal.Signals(number)
 
     def _start(self, train: Callable[..., None], test: Callable[..., None]) -> None:
         args, ranks = self.args, range(self.first_rank, self.first_rank + self.args.workers)
-        task = "the task family" if args.family else f"{args.architecture} on {args.dataset}"
-        gpus = sorted({args.gpu_of(rank) for rank in ranks})
-        places = ", ".join("the CPU" if gpu < 0 else f"GPU {gpu}" for gpu in gpus)
-        limits = [f"{args.max_episodes} episodes"] if args.max_episodes else []
-        limits += [f"{args.max_time:g} s"] if args.max_time not in (None, math.inf) else []
-        self.journal.say(
-            f"Training on {args.env}{f' ({task})' * (args.env in ENV_IDS)}, {self.origin}.\n"
-            f"{args.workers} worker{'s' * (args.workers > 1)} on {places}, for "
-            f"{' or '.join(limits) or 'as long as you like'}. Ctrl-C stops and saves."
-        )
+        self.journal.say("\n".join([*self.notes, notices.opening(args, self.origin, ranks)]))
         start = {"resumed": args.load, "settings": stored_settings(args)}
         self.journal.write([self.board.stamp("start", start)])
         for slot, rank in enumerate(ranks):
@@ -166,9 +133,83 @@ class Run:
         target, score = self.args.target_score, self.journal.last_test.get("reward_mean")
         reached = target is not None and score is not None and score >= target
         voted = self.merger is not None and self.merger.others_stop
-        return self._cut_short() or reached or voted or self.board.progress >= 1
+        hopeless = self.journal.diverged == self.journal.episodes >= _HOPELESS
+        return self._cut_short() or reached or voted or hopeless or self.board.progress >= 1
 
-    def _tend(self) -> None:
+    def _closing_plan(self) -> tuple[int, float]:
+        """The verdict's seeds, and the seconds that it and the final test will take."""
+        args = self.args
+        if args.env not in ENV_IDS or not (pace := self.board.pace):
+            return args.verdict_seeds or verdict.FEWEST_SEEDS, 0.0
+        alone = pace / math.sqrt(args.num_envs)  # an episode gains from company, but is not free
+        spent = self.board.spent()
+        affordable = min(
+            (args.max_time or math.inf) * args.workers / alone, args.max_episodes or math.inf
+        )
+        seeds = args.verdict_seeds or verdict.seeds_for(
+            affordable if affordable < math.inf else spent["episodes"]
+        )
+        tests = args.test_episodes * (1 + (args.load and self.board.best_score is None))
+        rounds = math.ceil((3 * seeds - 1) / self._judges()) if self.has_verdict else 0
+        return seeds, _SLACK_SECONDS + 1.05 * alone * (tests + rounds)
+
+    def _judges(self) -> int:
+        return self.args.workers if self.args.gpu_of(None) < 0 else min(self.args.workers, 2)
+
+    def _finish(self) -> None:
+        """The final test chooses the result, and the verdict says what it is worth."""
+        if self.journal.diverged == self.journal.episodes > 0:
+            self._conclude(verdict.no_result("diverged", f"Every episode diverged. {DIVERGING}"))
+        elif not self.board.has_learned:
+            cure = (
+                "Give a larger --max-time or --max-episodes"
+                + ", or fewer --steps" * self.has_verdict
+            )
+            message = f"Nothing was trained: the run ended before its first update. {cure}."
+            self._conclude(verdict.no_result("untrained", message))
+        elif not self.has_verdict:
+            self.journal.say("Running the final test.")
+            self._final_test(None)
+        else:
+            self.journal.say("Running the final test and the verdict. Ctrl-C skips them.")
+            try:
+                self._hold_contest()
+            except Exception as error:  # it runs the user's code, and the run is still to be saved
+                self.journal.say(f"The verdict failed: {type(error).__name__}: {error}", "red")
+
+    def _final_test(self, end: float | None) -> None:
+        self.board.phase = Phase.FINAL_TEST
+        while self.children.running and not self._cut_short():
+            self._tend("final test", end)
+
+    def _hold_contest(self) -> None:
+        args, (seeds, seconds) = self.args, self._closing_plan()
+        limit = time.monotonic() + (args.max_time or math.inf) - self.board.spent()["seconds"] - 1
+        with JobPool(self._judges()) as pool:
+            contest = verdict.Contest(args, pool, checkpoint.actor_of(self.start), seeds)
+            self._final_test(end := time.monotonic() + seconds - _SLACK_SECONDS)
+            contest.enter_trained(checkpoint.actor_of(checkpoint.load(self._result())))
+            while pool.pending and not self._cut_short():
+                late = time.monotonic() > limit and not args.verdict_seeds
+                if late and len(contest.whole_seeds) >= 2:
+                    break
+                contest.collect(_POLL_SECONDS)
+                self._tend(f"verdict, {len(contest.results)} of {3 * seeds} episodes", end)
+        if not self._cut_short():
+            self._conclude(contest.record())
+
+    def _conclude(self, record: dict[str, Any]) -> None:
+        self.outcome = record["outcome"]
+        if self.args.env in ENV_IDS:
+            self.journal.write([self.board.stamp("verdict", record)])
+        else:
+            self.journal.say(record["message"], "yellow")
+
+    def _result(self) -> Path:
+        """The best checkpoint if it is this command's work, and else the latest."""
+        return self.args.best_path if self.journal.saved_best else self.args.latest_path
+
+    def _tend(self, stage: str | None = None, end: float | None = None) -> None:
         def wanted(child: Child) -> bool:
             needed = self.board.phase == Phase.RUN or not _is_worker(child)
             return needed and not self._cut_short()
@@ -181,7 +222,15 @@ class Run:
         elif self.merger is not None:
             self.merger.outgoing.put(records)
         self.journal.write(records)
-        self.journal.show_progress()
+        left = None if end is None or end < time.monotonic() else end - time.monotonic()
+        if stage is None:
+            closing, training = (
+                self._closing_plan()[1],
+                self.board.training_left(self.args.num_envs),
+            )
+            self.board.reserve(closing * self.board.has_learned)
+            left = None if training is None else training + closing * self.board.has_learned
+        self.journal.show_progress(stage, left)
 
     def _stop_workers(self) -> None:
         self.board.phase = Phase.DRAIN
@@ -230,20 +279,10 @@ class Run:
             say(f"Machine {self.cluster.rank} ends with weights {digest(self.model)}.")
         if not (self.cluster.leads and saved):
             return
-        files = {"latest": args.latest_path, "best": args.best_path}
-        files |= {"log": args.log_path, "metrics": args.metrics_path}
-        say("Wrote\n" + "\n".join(f"  {k:8}{path}" for k, path in files.items() if path.exists()))
-        installed = "LRPILOT_COMMAND" in os.environ
-        test = (
-            "lrpilot test" if installed else f"python {sys.argv[0].removesuffix('main.py')}test.py"
-        )
-        best = str(args.best_path if args.best_path.exists() else args.latest_path)
-        steps = {
-            "test": f"{test} {shlex.quote(best)}",
-            "draw": f"{'' if installed else 'python -m '}lrpilot report "
-            + shlex.quote(str(args.metrics_path)),
-            "resume": "the same command with --load",
-        }
-        if args.env in ENV_IDS:
-            steps["use"] = f"PilotLR(optimizer, total_steps=n, checkpoint={best!r})"
-        say("Next\n" + "\n".join(f"  {name:8}{command}" for name, command in steps.items()))
+        useful = self.board.has_learned and self.outcome != "diverged"
+        if self.has_verdict and self.outcome is None:
+            say(
+                "No verdict: the run was cut short."
+                + " The test command gives the baseline." * useful
+            )
+        say(notices.closing(args, self._result() if useful else None, self.outcome != "worse"))

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ class PrivateRandomness:
         generators = dict.fromkeys([torch.default_generator, *(others or ())])
         if device.type == "cuda":
             generators[torch.cuda.default_generators[device.index]] = None
-        self.access: list[tuple[Callable, Callable]] = [
+        self.access: list[Any] = [
             (generator.get_state, generator.set_state) for generator in generators
         ]
         self.states: list[Any] = [

@@ -67,6 +67,16 @@ def load_function(spec: str) -> Callable[..., Any]:
     return function
 
 
+def is_local(module: str) -> bool:
+    """Whether a module, or the path of one, lies in the working folder."""
+    if module.endswith(".py") or "/" in module:
+        return Path(module).resolve().is_relative_to(Path.cwd())
+    top = module.split(".")[0]
+    inside = (f"{top}.py", f"{top}/__init__.py", module.replace(".", "/") + ".py")
+    installed = top in sys.stdlib_module_names
+    return top.isidentifier() and not installed and any(Path(path).exists() for path in inside)
+
+
 def is_users_file(path: str) -> bool:
     """Not so for Python's own files, installed packages, and lrpilot's."""
     file, foreign = Path(path), (sysconfig.get_path("stdlib"), Path(__file__).parent.parent)

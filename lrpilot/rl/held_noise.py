@@ -1,0 +1,67 @@
+"""Exploration that is drawn once and held for an episode.
+
+Noise drawn afresh at each decision averages out within a run, so the final loss says almost nothing
+about it. Here each action is shifted by a random mix of a few shapes over the run's time. The
+episode is then one Gaussian choice of that mix, and that choice is what the update learns from.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lrpilot.control.all_controls import ACTIONS, REACH, SHAPE_FEATURES
+from lrpilot.control.controls import ROLES
+
+# What can be explored: (shape, action) and its standard deviation, in the log of the control.
+PARTS = {
+    "level": {("constant", "level_offset"): 0.4},
+    "shape": {("tilt", "level_offset"): 0.5, ("bow", "level_offset"): 0.5},
+    "roles": {("constant", role): 0.6 for role in ROLES},
+    "momentum": {("constant", "momentum"): 0.6},
+}
+_RIDGE = 1e-3  # an episode that ends at once shows too little of the shapes to tell them apart
+
+
+def spreads(parts: Collection[str]) -> Tensor:
+    """[shapes, actions] standard deviations, in the units of the actor's outputs."""
+    table = torch.zeros(len(SHAPE_FEATURES), len(ACTIONS))
+    for part in parts:
+        for (shape, action), std in PARTS[part].items():
+            table[SHAPE_FEATURES.index(shape), ACTIONS.index(action)] = std / REACH
+    return table
+
+
+class HeldNoise:
+    """Episodes come in mirrored pairs: between the two, the harm that any noise does cancels.
+
+    Successive pairs are orthogonal, so each one asks something new.
+    """
+
+    def __init__(self, std: Tensor, rng: np.random.Generator) -> None:
+        self.std, self.rng = std.numpy(), rng
+        self.directions: list[np.ndarray] = []
+
+    def draw(self, episodes: int) -> np.ndarray:
+        """[episodes, shapes, actions]"""
+        used, mixes = self.std > 0, np.zeros((episodes, *self.std.shape), np.float32)
+        for mix in mixes[::2]:
+            if not self.directions:
+                size = int(used.sum())
+                turn = np.linalg.qr(self.rng.standard_normal((size, size)))[0]
+                self.directions = list(turn * self.rng.choice([-1, 1], size) * np.sqrt(size))
+            mix[used] = self.std[used] * self.directions.pop()
+        mixes[1::2] = -mixes[:-1:2]
+        return mixes
+
+
+def held_log_probs(shapes: Tensor, shifts: Tensor, valid: Tensor, std: Tensor) -> Tensor:
+    """[N] log densities, up to a constant, of the mixes that best explain the shifts.
+
+    `shapes` are [T, N, shapes], and `shifts` are the choices less the outputs, [T, N, actions].
+    """
+    basis = (shapes * valid[..., None]).transpose(0, 1)
+    gram = basis.mT @ basis + _RIDGE * torch.eye(basis.shape[2])
+    mixes = torch.linalg.solve(gram, basis.mT @ shifts.transpose(0, 1))
+    return -0.5 * (mixes[:, std > 0] / std[std > 0]).square().sum(dim=1)
