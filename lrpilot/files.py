@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 
@@ -15,8 +15,9 @@ from lrpilot.errors import UserError
 _CURE = "Free some space, or make the folder writable."
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """A kill, a power cut or a full disk leaves the earlier file as it was.
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A kill, a power cut, a full disk or an exception leaves the earlier file as it was.
 
     The temporary name is fixed, so kills do not pile up leftovers. One process writes a path.
     """
@@ -24,13 +25,21 @@ def write_atomically(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
-    except OSError as error:
+    finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """`atomic_write` for content that is at hand, with a message for the user if it fails."""
+    try:
+        with atomic_write(path) as file:
+            file.write(content)
+    except OSError as error:
         kept = " The earlier file is intact." if os.path.isfile(path) else ""  # noqa: PTH113
         raise UserError(f"Cannot write {path}: {error.strerror}.{kept} {_CURE}") from error
 
@@ -51,7 +60,7 @@ def read_records(path: Path) -> list[dict[str, Any]]:
     """The objects of a JSON Lines file, less any line that was cut off."""
     records = []
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with path.open("rb") as file:
             for line in file:
                 with contextlib.suppress(ValueError):
                     records.append(json.loads(line))

@@ -9,12 +9,14 @@ import math
 import mmap
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
+from filelock import FileLock
+
+from lrpilot.files import atomic_write
 
 Arrays = dict[str, np.ndarray]
 
@@ -38,21 +40,6 @@ def stamp_of(paths: Iterable[str | Path]) -> str:
     return digest.hexdigest()
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write `path` whole or not at all. Hold a lock: the partial file's name is fixed, so that
-    the next writer reuses what a killed one left behind."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def cached(identity: str, stamp: str, build: Callable[[], Arrays]) -> Arrays:
     """The arrays of `build()`, which runs only if the entry is missing, stale or damaged."""
     stamp = f"{FORMAT} {stamp}"
@@ -63,8 +50,6 @@ def cached(identity: str, stamp: str, build: Callable[[], Arrays]) -> Arrays:
         return build()
     if arrays := _read(path, stamp):
         return arrays
-
-    from filelock import FileLock
 
     with ExitStack() as stack:
         try:

@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from lrpilot.data import limits
-from lrpilot.data.cache import atomic_write
 from lrpilot.errors import UserError
+from lrpilot.files import atomic_write
 
 TIMEOUT = 30.0  # seconds of silence from the server
 
