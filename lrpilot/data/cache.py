@@ -20,7 +20,7 @@ from lrpilot.files import atomic_write
 
 Arrays = dict[str, np.ndarray]
 
-FORMAT = 1  # raise it whenever a reader's result, the shuffle or the layout changes
+FORMAT = 2  # raise it whenever a reader's result, the shuffle or the layout changes
 _ALIGNMENT = 64
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrpilot.data.parts import Corpus, Part
+from lrpilot.data.text import as_name
 from lrpilot.data.unpickle import as_array, load_plain
 from lrpilot.errors import UserError
 
@@ -22,12 +23,12 @@ class CifarEdition:
     def files(self) -> tuple[str, ...]:
         return (*self.train, self.test, self.meta)
 
-    def decode(self, contents: dict[str, bytes]) -> Corpus:
+    def decode(self, contents: dict[str, bytes], encoding: str | None = None) -> Corpus:
         if self.meta.endswith(".txt"):
-            classes = tuple(contents[self.meta].decode(errors="replace").split())
+            names = as_name(contents[self.meta], encoding).split()
         else:
-            (names,) = self._unpickle(contents, self.meta, "label_names")
-            classes = tuple(names.astype(str).tolist())
+            names = self._unpickle(contents, self.meta, "label_names")[0].ravel().tolist()
+        classes = tuple(as_name(n, encoding) if isinstance(n, bytes) else str(n) for n in names)
         parts = {}
         for part, files in [("train", self.train), ("test", (self.test,))]:
             x, y = zip(*(self._batch(contents, file, len(classes)) for file in files), strict=True)
@@ -53,15 +54,14 @@ class CifarEdition:
 
     def _unpickle(self, contents: dict[str, bytes], file: str, *keys: str) -> list[np.ndarray]:
         loaded = load_plain(contents[file], file)
-        entries = loaded.items() if isinstance(loaded, dict) else ()
-        # Copies that were saved again by Python 3 have bytes for keys.
-        fields = {k.decode("latin1") if isinstance(k, bytes) else k: v for k, v in entries}
+        fields = loaded if isinstance(loaded, dict) else {}
         arrays = []
         for key in keys:
             key = f"fine_{key}" if self.fine and key != "data" else key
-            if key not in fields:
+            # Copies that were saved again by Python 3 have bytes for keys.
+            if (value := fields.get(key, fields.get(key.encode()))) is None:
                 raise _damaged(file, f"it has no '{key}'")
-            arrays.append(as_array(fields[key], file))
+            arrays.append(as_array(value, file))
         return arrays
 
 

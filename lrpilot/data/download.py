@@ -7,6 +7,7 @@ import urllib.request
 from pathlib import Path
 
 from filelock import FileLock
+from tqdm import tqdm
 
 from lrpilot.data import limits
 from lrpilot.errors import UserError
@@ -21,25 +22,26 @@ def fetch(url: str, md5: str, path: Path) -> None:
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
                 _transfer(url, md5, path)
-    except (OSError, http.client.HTTPException, _BadContent) as error:
+    except (OSError, http.client.HTTPException) as error:
         raise UserError(
             f"could not download {url} ({getattr(error, 'reason', error)}). "
             f"Try again, or fetch it by other means and save it as {path}."
         ) from None
 
 
-class _BadContent(Exception):
-    pass
-
-
 def _transfer(url: str, md5: str, path: Path) -> None:
     print(f"Downloading {url} to {path}", file=sys.stderr)
     digest = hashlib.md5(usedforsecurity=False)  # the sum that the data sets' authors publish
-    with atomic_write(path) as file, urllib.request.urlopen(url, timeout=TIMEOUT) as response:
-        while block := response.read(2**20):
+    with (
+        atomic_write(path) as file,
+        urllib.request.urlopen(url, timeout=TIMEOUT) as response,
+        tqdm(total=response.length, unit="B", unit_scale=True, disable=None, leave=False) as bar,
+    ):
+        while block := response.read(2**16):
+            bar.update(len(block))
             digest.update(block)
             file.write(block)
             if file.tell() > limits.MAX_MEMBER_BYTES:
-                raise _BadContent("the reply is too large to be that file")
+                raise OSError("the reply is too large to be that file")
         if digest.hexdigest() != md5:
-            raise _BadContent(f"wrong checksum: {file.tell():,} bytes came, cut short or altered")
+            raise OSError(f"wrong checksum: {file.tell():,} bytes came, cut short or altered")

@@ -55,7 +55,7 @@ class IdxEdition:
         "t10k-labels-idx1-ubyte",
     )
 
-    def decode(self, contents: dict[str, bytes]) -> Corpus:
+    def decode(self, contents: dict[str, bytes], _encoding: str | None = None) -> Corpus:
         parts = {}
         for part, (images, labels) in [("train", self.files[:2]), ("test", self.files[2:])]:
             x, y = parse_idx(contents[images], images, 3), parse_idx(contents[labels], labels, 1)

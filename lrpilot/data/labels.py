@@ -7,13 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from lrpilot.data import limits
+from lrpilot.data.text import as_name
 from lrpilot.errors import UserError
-
-
-def clean_name(name: str) -> str:
-    """A class name in one spelling: macOS stores accents as characters of their own."""
-    text = name.encode(errors="backslashreplace").decode()  # file names need not be Unicode
-    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
@@ -38,9 +33,11 @@ def check_classes(classes: tuple[str, ...], examples: int) -> None:
         )
 
 
-def encode_labels(labels: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
+def encode_labels(
+    labels: dict[str, np.ndarray], encoding: str | None = None
+) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
     """Each part's class indices, and the names of the classes, which "train" defines."""
-    coded = {part: _names_and_codes(y, part) for part, y in labels.items()}
+    coded = {part: _names_and_codes(y, part, encoding) for part, y in labels.items()}
     classes = sort_classes(set(coded["train"][0]))
     check_classes(classes, len(labels["train"]))
     _check_spellings(classes)
@@ -68,7 +65,9 @@ def _check_spellings(classes: tuple[str, ...]) -> None:
             )
 
 
-def _names_and_codes(y: np.ndarray, part: str) -> tuple[list[str], np.ndarray]:
+def _names_and_codes(
+    y: np.ndarray, part: str, encoding: str | None
+) -> tuple[list[str], np.ndarray]:
     if y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "biuf":
         if (bad := np.flatnonzero(((y == 1).sum(1) != 1) | ((y != 0).sum(1) != 1))).size:
             raise UserError(
@@ -78,14 +77,12 @@ def _names_and_codes(y: np.ndarray, part: str) -> tuple[list[str], np.ndarray]:
     if y.size != len(y):
         raise UserError(f"the {part} labels have the shape {y.shape}. Give one label an example.")
     values, codes = np.unique(y.ravel(), return_inverse=True)
-    return [_name(value, part) for value in values.tolist()], codes
+    return [_name(value, part, encoding) for value in values.tolist()], codes
 
 
-def _name(value: object, part: str) -> str:
-    if isinstance(value, bytes):
-        value = value.decode(errors="backslashreplace")
-    if isinstance(value, str) and value.strip():
-        return clean_name(value)
+def _name(value: object, part: str, encoding: str | None) -> str:
+    if isinstance(value, str | bytes) and (name := as_name(value, encoding)):
+        return name
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     raise UserError(

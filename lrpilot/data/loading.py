@@ -10,14 +10,14 @@ from lrpilot.data import mini, named
 from lrpilot.data.archives import ARCHIVE_SUFFIXES
 from lrpilot.data.cache import Arrays, cached, stamp_of
 from lrpilot.data.npz import read_npz
-from lrpilot.data.parts import Part, Source, Splits
+from lrpilot.data.parts import Corpus, Part, Source, Splits
 from lrpilot.data.splitting import moments, shuffle, split
-from lrpilot.data.table import read_table
+from lrpilot.data.text import listed
 from lrpilot.data.tree import tree_source
 from lrpilot.errors import UserError
 
 NAMED_DATASETS: tuple[str, ...] = ("fashion-mini", *named.CATALOGUE)
-_READERS = {".npz": read_npz, ".csv": read_table, ".tsv": read_table}
+_TABLES = (".csv", ".tsv")
 _KINDS = "a folder of images with one sub-folder a class, an .npz or a .csv"
 
 
@@ -26,6 +26,8 @@ def load_splits(
     data_dir: str | os.PathLike | None = None,
     download: bool = False,
     val_size: int | None = None,
+    label_column: str | int | None = None,
+    encoding: str | None = None,
 ) -> Splits:
     """Load a data set, shuffled and split in the same way on every call.
 
@@ -35,23 +37,32 @@ def load_splits(
         download: fetch a named data set that is not there.
         val_size: validation examples. By default the data's own validation part, or else a
             fifth of the training data, up to 1,000.
+        label_column: the name of a table's label column, or its number from 1.
+        encoding: that of a table, or of class names that are stored as bytes; UTF-8 by default.
 
     Raises:
         UserError: the data is missing, damaged, ambiguous or too large.
     """
     if val_size is not None and (not isinstance(val_size, int | np.integer) or val_size < 1):
         raise UserError(f"val_size must be a whole number of at least 1, not {val_size!r}.")
-    dataset = os.fspath(dataset)
     try:
-        source = _find(dataset, Path(data_dir or "data").expanduser(), download)
-        arrays = cached(source.identity, source.stamp, lambda: _decode(source))
+        "a".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"--encoding {encoding!r} is not a text encoding. Give one such as utf-8 or cp1252."
+        ) from None
+    dataset, column = os.fspath(dataset), None if label_column is None else str(label_column)
+    try:
+        source = _find(dataset, Path(data_dir or "data").expanduser(), download, column, encoding)
+        identity = repr((source.identity, column, encoding))
+        arrays = cached(identity, source.stamp, lambda: _decode(source))
         parts = {
             name: Part(arrays[f"x_{name}"], arrays[f"y_{name}"])
             for name in ("train", "val", "test")
             if f"x_{name}" in arrays
         }
         train, val, test = split(parts, val_size)
-        stats = cached(f"{source.identity}\0{len(train.y)}", source.stamp, lambda: moments(train.x))
+        stats = cached(f"{identity} {len(train.y)}", source.stamp, lambda: moments(train.x))
     except UserError as error:
         raise UserError(f"Data set '{dataset}': {error}") from None
     except OSError as error:
@@ -62,14 +73,21 @@ def load_splits(
     except MemoryError:
         raise UserError(f"Data set '{dataset}' does not fit in memory. Use a sample.") from None
     classes = tuple(arrays["classes"].tolist())
-    return Splits(dataset, train, val, test, classes, stats["mean"], stats["std"])
+    summary = _summary({"train": train, "val": val, "test": test}, parts, classes)
+    summary += arrays["notes"].item()
+    return Splits(dataset, train, val, test, classes, stats["mean"], stats["std"], summary)
 
 
-def _find(dataset: str, data_dir: Path, download: bool) -> Source:
+def _find(
+    dataset: str, data_dir: Path, download: bool, label_column: str | None, encoding: str | None
+) -> Source:
+    suffix = Path(dataset).suffix.lower()  # as it was given: a link's target may have none
+    if label_column is not None and suffix not in _TABLES:
+        raise UserError("only a .csv or a .tsv has columns. Leave out --label-column.")
     if dataset == "fashion-mini":
         return mini.source()
     if dataset in named.CATALOGUE:
-        return named.source(dataset, data_dir, download)
+        return named.source(dataset, data_dir, download, encoding)
 
     path = Path(dataset).expanduser().resolve()
     if not dataset or not path.exists():
@@ -80,9 +98,11 @@ def _find(dataset: str, data_dir: Path, download: bool) -> Source:
             + f"Give one of {', '.join(NAMED_DATASETS)}, or the path of {_KINDS}."
         )
     if path.is_dir():
-        return tree_source(path)
-    if read := _READERS.get(Path(dataset).suffix.lower()):  # a link's target may have no suffix
-        return Source(str(path), stamp_of([path]), lambda: read(path))
+        return tree_source(path, encoding)
+    if suffix == ".npz":
+        return Source(str(path), stamp_of([path]), lambda: read_npz(path, encoding))
+    if suffix in _TABLES:
+        return Source(str(path), stamp_of([path]), lambda: _table(path, label_column, encoding))
     if dataset.lower().endswith((*ARCHIVE_SUFFIXES, ".gz")):
         raise UserError(
             "unpack this archive and give the path of its content. For a named data set, give "
@@ -91,9 +111,31 @@ def _find(dataset: str, data_dir: Path, download: bool) -> Source:
     raise UserError(f"this kind of file cannot be read. Save the data as {_KINDS}.")
 
 
+def _table(path: Path, label_column: str | None, encoding: str | None) -> Corpus:
+    from lrpilot.data.table import read_table  # only now: pandas is slow to import
+
+    return read_table(path, label_column, encoding)
+
+
 def _decode(source: Source) -> Arrays:
     corpus = source.read()
-    arrays = {"classes": np.array(corpus.classes)}
+    notes = "".join(f"\n{note}" for note in corpus.notes)
+    arrays = {"classes": np.array(corpus.classes), "notes": np.array([notes])}
     for name, part in shuffle(corpus).items():
         arrays |= {f"x_{name}": part.x, f"y_{name}": part.y}
     return arrays
+
+
+def _summary(parts: dict[str, Part], stored: dict[str, Part], classes: tuple[str, ...]) -> str:
+    sizes = {name: f"{len(part.y):,} {name}" for name, part in parts.items()}
+    for name in ("val", "test"):
+        if name not in stored:
+            sizes[name] += " (cut from train)"
+        elif len(stored[name].y) > len(parts[name].y):
+            sizes[name] += f" (of {len(stored[name].y):,})"
+    shape = parts["train"].x.shape[1:]
+    kind = "images of" if len(shape) > 1 else "rows of length"
+    return (
+        f"Parts: {', '.join(sizes.values())}; {kind} {'x'.join(map(str, shape))}\n"
+        f"{len(classes):,} classes: {listed(classes)}"
+    )

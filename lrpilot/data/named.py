@@ -1,9 +1,8 @@
 """The well-known data sets: where under the data folder they may be, and where they come from."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from lrpilot.data.archives import ARCHIVE_SUFFIXES, read_archive, read_member
@@ -28,6 +27,9 @@ class Named:
         """The official name of a file, which may be gzipped or spelled `images.idx3`."""
         name = filename.lower().removesuffix(".gz").replace(".idx", "-idx")
         return name if any(name in edition.files for edition in self.editions) else None
+
+    def edition_in(self, keys: Iterable[str]) -> CifarEdition | IdxEdition | None:
+        return next((e for e in self.editions if set(keys) >= set(e.files)), None)
 
 
 CATALOGUE = {
@@ -70,40 +72,34 @@ CATALOGUE = {
 }
 
 
-def source(name: str, data_dir: Path, download: bool) -> Source:
+def source(name: str, data_dir: Path, download: bool, encoding: str | None = None) -> Source:
     named, data_dir = CATALOGUE[name], data_dir.resolve()
-    found = _locate(name, data_dir)
-    if not found and download:
+    paths = _locate(named, data_dir)
+    if not paths and download:
         from lrpilot.data.download import fetch
 
         for file, md5 in named.checksums.items():
             fetch(named.url + file, md5, data_dir / named.folder / file)
-        found = _locate(name, data_dir)
-    if not found:
+        paths = _locate(named, data_dir)
+    if not paths:
         raise UserError(_not_found(name, data_dir))
-    return found
+    return Source(f"{name} {data_dir}", stamp_of(paths), lambda: _read(named, paths, encoding))
 
 
-def _locate(name: str, data_dir: Path) -> Source | None:
-    named = CATALOGUE[name]
+def _locate(named: Named, data_dir: Path) -> list[Path]:
+    """The files of one whole edition, or else the archives that may hold one."""
     listings = list(_listings(named, data_dir, _SEARCH_DEPTH))
     for listing in listings:
         paths = {key: path for path in listing if (key := named.key_of(path.name))}
-        for edition in named.editions:
-            if paths.keys() >= set(edition.files):
-                wanted = {key: paths[key] for key in edition.files}
-                read = partial(_read_files, edition, wanted)
-                return Source(f"{name} {data_dir}", stamp_of(wanted.values()), read)
-    archives = [
+        if edition := named.edition_in(paths):
+            return [paths[key] for key in edition.files]
+    return [
         path
         for listing in listings
         for path in listing
         if path.name.lower().endswith(ARCHIVE_SUFFIXES)
         and any(re.search(named.pattern, part.lower()) for part in path.parts[-2:])
     ]
-    if archives:
-        return Source(f"{name} {data_dir}", stamp_of(archives), partial(_unpack, named, archives))
-    return None
 
 
 def _listings(named: Named, folder: Path, depth: int) -> Iterator[list[Path]]:
@@ -115,22 +111,18 @@ def _listings(named: Named, folder: Path, depth: int) -> Iterator[list[Path]]:
     yield [entry for entry in entries if not entry.name.startswith(".") and entry.is_file()]
 
 
-def _read_files(edition: CifarEdition | IdxEdition, paths: dict[str, Path]) -> Corpus:
+def _read(named: Named, paths: list[Path], encoding: str | None) -> Corpus:
     contents = {}
-    for key, path in paths.items():
-        with path.open("rb") as file:
-            contents[key] = read_member(file, str(path))
-    return edition.decode(contents)
-
-
-def _unpack(named: Named, archives: list[Path]) -> Corpus:
-    for archive in archives:
-        contents = read_archive(archive, named.key_of)
-        for edition in named.editions:
-            if contents.keys() >= set(edition.files):
-                return edition.decode(contents)
+    for path in paths:
+        if key := named.key_of(path.name):
+            with path.open("rb") as file:
+                contents[key] = read_member(file, str(path))
+        else:
+            contents = read_archive(path, named.key_of)
+        if edition := named.edition_in(contents):
+            return edition.decode(contents, encoding)
     raise UserError(
-        f"{_expected(named)} are not all in {' or '.join(map(str, archives))}. Replace that with "
+        f"{_expected(named)} are not all in {' or '.join(map(str, paths))}. Replace that with "
         f"the files from {named.url}. If it holds images, unpack it and give the folder's path "
         "as the data set."
     )

@@ -10,29 +10,27 @@ import numpy as np
 
 from lrpilot.data import limits
 from lrpilot.data.archives import reading
-from lrpilot.data.labels import clean_name, encode_labels
+from lrpilot.data.labels import encode_labels
+from lrpilot.data.part_names import PART_WORDS, role_of_eval
 from lrpilot.data.parts import Corpus, Part
+from lrpilot.data.text import as_name, listed
 from lrpilot.data.unpickle import as_array, load_plain
 from lrpilot.errors import UserError
 
-_PARTS = {"train": "train(?:ing)?", "val": "val(?:id(?:ation)?)?|dev", "test": "test(?:ing)?"}
-_ROLES = {
-    "x": "x|images?|imgs?|data|features?|inputs?",
-    "y": "y|labels?|targets?",
-}
+_ROLES = ("x|images?|imgs?|data|features?|inputs?", "y|labels?|targets?")
 _CLASS_KEYS = ("classes", "classnames", "labelnames", "targetnames")
 _CURE = "Save it with np.savez(path, x=examples, y=labels), or x_train, y_train, x_test and y_test."
 
 
-def read_npz(path: Path) -> Corpus:
+def read_npz(path: Path, encoding: str | None = None) -> Corpus:
     if not zipfile.is_zipfile(path):
         path.open("rb").close()  # is_zipfile hides a lack of permission
         raise UserError(f"the file is cut short, or is not an .npz. {_CURE}")
     with reading(path), zipfile.ZipFile(path) as archive:
         limits.check_decoded_size(sum(entry.file_size for entry in archive.infolist()))
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        inputs, labels = {}, {}
-        for part, (x_key, y_key) in _pair_keys(keys).items():
+        pairs, inputs, labels = _pair_keys(keys), {}, {}
+        for part, (x_key, y_key) in pairs.items():
             x, y = _read_array(archive, x_key), _read_array(archive, y_key)
             if not x.ndim or not x.size or x.shape[:1] != y.shape[:1]:
                 raise UserError(
@@ -40,14 +38,24 @@ def read_npz(path: Path) -> Corpus:
                     "one entry for each example along their first axis."
                 )
             inputs[part], labels[part] = _channels_first(x, x_key), y
-        names = next((_read_array(archive, k) for k in keys if _bare(k) in _CLASS_KEYS), None)
+        names_key = next((key for key in keys if _bare(key) in _CLASS_KEYS), None)
+        names = _read_array(archive, names_key) if names_key else np.empty(0, str)
 
     if len({x.shape[1:] for x in inputs.values()}) > 1:
         shapes = ", ".join(f"{part} {x.shape[1:]}" for part, x in inputs.items())
         raise UserError(f"the parts' examples differ in shape: {shapes}. Make them alike.")
-    encoded, classes = encode_labels(labels)
+    encoded, classes = encode_labels(labels, encoding)
     parts = {part: Part(x, encoded[part]) for part, x in _convert(inputs).items()}
-    return Corpus(parts, _name_classes(classes, names))
+    used = [key for pair in pairs.values() for key in pair]
+    notes = ["Arrays: " + "; ".join(f"{listed(pair)} as {part}" for part, pair in pairs.items())]
+    # The archive's own class names apply if the labels count through them from 0 or from 1.
+    counts = [tuple(str(i + base) for i in range(names.size)) for base in (0, 1)]
+    if names_key and names.dtype.kind in "SU" and classes in counts:
+        classes = tuple(as_name(name, encoding) for name in names.ravel().tolist())
+        used.append(names_key)
+    if unused := [key for key in keys if key not in used]:
+        notes.append(f"Left out: {listed(unused)}")
+    return Corpus(parts, classes, tuple(notes))
 
 
 def _bare(key: str) -> str:
@@ -57,17 +65,14 @@ def _bare(key: str) -> str:
 def _pair_keys(keys: list[str]) -> dict[str, tuple[str, str]]:
     if sorted(keys) == ["arr_0", "arr_1"]:
         return {"train": ("arr_0", "arr_1")}
-    pairs = {}
-    for part, word in _PARTS.items():
-        affix = f"(?:{word})(?:set)?"
-        affix = f"(?:{affix})?" if part == "train" else affix
+    pairs: dict[str, tuple[str, str]] = {}
+    for part, word in PART_WORDS.items():
+        if part == "eval" and (part := role_of_eval(pairs)) in pairs:
+            continue
+        affix = f"(?:(?:{word})(?:set|data|split)?)" + "?" * (part == "train")
         x, y = (
-            [
-                key
-                for key in keys
-                if re.fullmatch(f"{affix}(?:{role})|(?:{role}){affix}", _bare(key))
-            ]
-            for role in _ROLES.values()
+            [k for k in keys if re.fullmatch(f"{affix}(?:{role})|(?:{role}){affix}", _bare(k))]
+            for role in _ROLES
         )
         if len(x) == len(y) == 1:
             pairs[part] = (x[0], y[0])
@@ -141,10 +146,20 @@ def _convert(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
                 f"example {bad[0]} of the {part} part has a value that is NaN, infinite or too "
                 "large for float32. Fill it in, or remove the example."
             )
-    peaks = {part: float(max(x.max(), -x.min())) for part, x in floats.items()}
-    if len(shape) == 4 and max(peaks.values()) > 50 * min(peaks.values()):
-        raise UserError(f"the parts' largest values are {peaks}. Scale them all in the same way.")
+    _check_scales(floats)
     return floats
+
+
+def _check_scales(inputs: dict[str, np.ndarray]) -> None:
+    flat = {part: x.reshape(len(x), -1) for part, x in inputs.items()}
+    sizes = {part: np.maximum(x.max(1), -x.min(1)) for part, x in flat.items()}
+    peaks = {part: float(size.max()) for part, size in sizes.items()}
+    # A table may have outliers, so there the typical examples must differ too.
+    typical = [float(np.median(size[size > 0])) for size in sizes.values() if size.any()]
+    if max(peaks.values()) > 50 * min(peaks.values()) and (
+        inputs["train"].ndim == 4 or max(typical) > 50 * min(typical)
+    ):
+        raise UserError(f"the parts' largest values are {peaks}. Scale them all in the same way.")
 
 
 def _blocks(x: np.ndarray) -> list[np.ndarray]:
@@ -164,13 +179,3 @@ def _bytes(x: np.ndarray, scale: int) -> np.ndarray:
     if x.dtype.kind != "f" and scale == 1:
         return x.astype(np.uint8, copy=False)
     return np.concatenate([np.rint(block * scale).astype(np.uint8) for block in _blocks(x)])
-
-
-def _name_classes(classes: tuple[str, ...], names: np.ndarray | None) -> tuple[str, ...]:
-    """The archive's own class names, if the labels count through them from 0 or from 1."""
-    if names is None or names.dtype.kind not in "SU":
-        return classes
-    if not any(classes == tuple(str(i + base) for i in range(names.size)) for base in (0, 1)):
-        return classes
-    texts = (n.decode(errors="replace") if isinstance(n, bytes) else n for n in names.flat)
-    return tuple(map(clean_name, texts))

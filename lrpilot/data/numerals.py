@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 
-from lrpilot.data.sheet import Row
 from lrpilot.errors import UserError
 
 
@@ -34,14 +33,21 @@ def is_number(cell: str) -> bool:
     return any(parse_number(cell, mark) is not None for mark in _PATTERNS)
 
 
-def decimal_mark(rows: Iterable[Row], separator: str) -> str:
+def whole_numbers(cells: list[str]) -> list[int]:
+    """The numbers among the cells, or none if one of them has a fraction."""
+    values = [parse_number(cell, "," if "," in cell else ".") for cell in cells]
+    numbers = [value for value in values if value is not None]
+    return list(map(int, numbers)) if all(n.is_integer() for n in numbers) else []
+
+
+def decimal_mark(rows: Iterable[tuple[int, list[str]]], columns: list[int], separator: str) -> str:
     """The mark of the first number that can be read in only one way."""
     doubt = None
     for line, cells in rows:
         text = "".join(cells)
         if "." not in text and "," not in text:
             continue
-        for cell in cells:
+        for cell in (cells[i] for i in columns if i < len(cells)):
             point, comma = parse_number(cell, "."), parse_number(cell, ",")
             if (point is None) != (comma is None):
                 return "," if point is None else "."

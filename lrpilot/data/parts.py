@@ -25,6 +25,7 @@ class Splits:
     classes: tuple[str, ...]
     mean: np.ndarray  # float32, of train.x in its stored units, one a channel or column
     std: np.ndarray  # likewise, and never 0
+    summary: str = ""  # a few lines that say how the files were understood
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Corpus:
 
     parts: dict[str, Part]
     classes: tuple[str, ...]
+    notes: tuple[str, ...] = ()  # lines for the summary: what was chosen, and what was left out
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ import numpy as np
 
 from lrpilot.data import limits
 from lrpilot.data.cache import stamp_of
-from lrpilot.data.labels import check_classes, clean_name, sort_classes
+from lrpilot.data.labels import check_classes, sort_classes
+from lrpilot.data.part_names import folder_roles
 from lrpilot.data.parts import Corpus, Part, Source
+from lrpilot.data.text import as_name, listed
 from lrpilot.errors import UserError
 
 DEFAULT_MAX_SIDE = 128
@@ -23,23 +25,20 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
-_PART_WORDS = {
-    "train": {"train", "training", "trainset"},
-    "val": {"val", "valid", "validation", "dev", "valset"},
-    "test": {"test", "testing", "testset"},
-}
 _LAYOUT = "Put each image in CLASS/, or in train/CLASS/, val/CLASS/ or test/CLASS/."
 
 Listing = dict[tuple[str, ...], list[str]]  # the images of each folder, by its path from the root
+Labelled = dict[str, list[tuple[int, str]]]  # each part's images, after their labels
 
 
-def tree_source(root: Path) -> Source:
+def tree_source(root: Path, encoding: str | None = None) -> Source:
     side = os.environ.get("LRPILOT_MAX_IMAGE_SIDE") or str(DEFAULT_MAX_SIDE)
     if not side.isdecimal() or int(side) < 1:
         raise UserError(f"LRPILOT_MAX_IMAGE_SIDE must be a number of pixels, not '{side}'.")
     listing: Listing = {}
+    skipped: list[str] = []
     count = 0
-    for folder, images in _walk(root, (), frozenset()):
+    for folder, images in _walk(root, (), frozenset(), skipped):
         listing.setdefault(folder, []).extend(images)  # two spellings of a name may meet
         count += len(images)
         if count > limits.MAX_IMAGES:
@@ -50,12 +49,25 @@ def tree_source(root: Path) -> Source:
             "path; for a named data set, give the name, and this folder as --data-dir."
         )
     stamp = stamp_of(path for images in listing.values() for path in images)
-    return Source(f"{root}\0side {side}", stamp, lambda: _read(listing, int(side)))
+    left_out = [path[len(str(root)) + 1 :] for path in skipped]
+    empty, other = ([p for p in left_out if p.endswith("/") == is_dir] for is_dir in (True, False))
+    notes = [f"Left out, as folders with no images: {listed(empty)}"] if empty else []
+    notes += [f"Left out, as files that are not images: {listed(other, 3)}"] if other else []
+
+    def read() -> Corpus:
+        try:
+            parts, classes = _labelled(listing, encoding)
+        except UserError as error:  # a folder that seems to be there may be the cause
+            raise UserError(f"{error} {notes[0]}." if empty else str(error)) from None
+        return Corpus(_decode(parts, int(side)), classes, (*notes, *_doubts(listing)))
+
+    return Source(f"{root}\0side {side}", f"{stamp} {notes}", read)
 
 
 def _walk(
-    folder: Path, names: tuple[str, ...], ancestors: frozenset[Path]
+    folder: Path, names: tuple[str, ...], ancestors: frozenset[Path], skipped: list[str]
 ) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """The images of each folder. Other files go to `skipped`, and folders with none, as "a/"."""
     if (real := folder.resolve()) in ancestors:
         raise UserError(f"{folder} links to a folder that contains it. Remove the link.")
     with os.scandir(folder) as scan:
@@ -63,27 +75,30 @@ def _walk(
     images = []
     for entry in sorted(entries, key=lambda entry: entry.name):
         if entry.is_dir():
-            inside = (*names, clean_name(entry.name))
-            yield from _walk(Path(entry.path), inside, ancestors | {real})
+            inside, before, empty = (*names, as_name(entry.name)), len(skipped), True
+            for found in _walk(Path(entry.path), inside, ancestors | {real}, skipped):
+                empty = False
+                yield found
+            if empty:
+                skipped[before:] = [f"{entry.path}/"]
         elif entry.is_symlink() and not Path(entry.path).exists():
             raise UserError(f"{entry.path} is a broken link. Repair or remove it.")
         elif _SUFFIX.search(entry.name) and entry.is_file():
             images.append(entry.path)
+        else:
+            skipped.append(entry.path)
     if images:
         yield names, images
 
 
-def _read(listing: Listing, max_side: int) -> Corpus:
-    from lrpilot.data.images import decode_images
-
-    parts = {part: _by_class(inside) for part, inside in _by_part(listing).items()}
+def _labelled(listing: Listing, encoding: str | None) -> tuple[Labelled, tuple[str, ...]]:
+    parts = {part: _by_class(inside, encoding) for part, inside in _by_part(listing).items()}
     classes = sort_classes(parts["train"])
     check_classes(classes, sum(map(len, parts["train"].values())))
     index = {name.casefold(): i for i, name in enumerate(classes)}
     index |= {name: i for i, name in enumerate(classes)}
 
-    paths: list[str] = []
-    labels = {}
+    labelled = {}
     for part, images in parts.items():
         coded = []
         for name, files in images.items():
@@ -93,14 +108,31 @@ def _read(listing: Listing, max_side: int) -> Corpus:
                     "Rename or remove that folder."
                 )
             coded += [(label, file) for file in files]
-        coded.sort(key=lambda pair: pair[0])  # the system's spelling of names must not matter
-        labels[part] = np.array([label for label, _ in coded])
-        paths += [file for _, file in coded]
+        # By label alone: the system's spelling of names must not matter.
+        labelled[part] = sorted(coded, key=lambda pair: pair[0])
+    return labelled, classes
+
+
+def _decode(parts: Labelled, max_side: int) -> dict[str, Part]:
+    from lrpilot.data.images import decode_images
+
+    paths = [path for pairs in parts.values() for _, path in pairs]
     if len(paths) >= _NOTICE_FROM:
         print(f"Decoding {len(paths):,} images. Later runs read the cache.", file=sys.stderr)
-    bounds = np.cumsum([len(y) for y in labels.values()])[:-1]
-    pieces = np.split(decode_images(paths, max_side), bounds)
-    return Corpus({p: Part(x, labels[p]) for p, x in zip(labels, pieces, strict=True)}, classes)
+    labels = [np.array([label for label, _ in pairs]) for pairs in parts.values()]
+    pieces = np.split(decode_images(paths, max_side), np.cumsum([len(y) for y in labels])[:-1])
+    return dict(zip(parts, map(Part, pieces, labels), strict=True))
+
+
+def _doubts(listing: Listing) -> Iterator[str]:
+    """Parts under names that we do not know look just like cat/day, cat/night, dog/day..."""
+    tops = _by_top_folder(_by_part(listing)["train"])
+    shared = set.intersection(*({names[:1] for names in top} for top in tops.values())) - {()}
+    if len(shared) > 1:
+        yield (
+            f"Merged, as sub-folders of every class: {listed(sorted(n for (n,) in shared))}. If "
+            f"these are the classes, rename {listed(list(tops))} to train, val or test"
+        )
 
 
 def _unwrap(listing: Listing) -> Listing:
@@ -113,7 +145,7 @@ def _unwrap(listing: Listing) -> Listing:
 def _by_part(listing: Listing) -> dict[str, Listing]:
     listing = _unwrap(listing)
     tops = _by_top_folder(listing)
-    roles = {top: _part_of(top) for top in tops}
+    roles = folder_roles(tops)
     # A folder of images named "train" beside "bus" and "car" is a class.
     has_classes = any(roles[top] and any(inside) for top, inside in tops.items())
     if not has_classes and not all(roles.values()):
@@ -132,12 +164,6 @@ def _by_part(listing: Listing) -> dict[str, Listing]:
     return parts
 
 
-def _part_of(folder: str) -> str | None:
-    words = set(re.findall(r"[a-z]+", folder.lower()))
-    matches = [part for part, spellings in _PART_WORDS.items() if words & spellings]
-    return matches[0] if len(matches) == 1 else None
-
-
 def _by_top_folder(listing: Listing) -> dict[str, Listing]:
     tops: dict[str, Listing] = {}
     for names, images in listing.items():
@@ -150,12 +176,12 @@ def _by_top_folder(listing: Listing) -> dict[str, Listing]:
     return tops
 
 
-def _by_class(listing: Listing) -> dict[str, list[str]]:
-    tops = _by_top_folder(listing)
-    for name, inside in tops.items():
-        if {_part_of(names[0]) for names in inside if names} >= {"train", "test"}:
+def _by_class(listing: Listing, encoding: str | None) -> dict[str, list[str]]:
+    classes: dict[str, list[str]] = {}
+    for name, inside in _by_top_folder(listing).items():
+        if {*folder_roles({names[0] for names in inside if names}).values()} >= {"train", "test"}:
             raise UserError(f"'{name}' has train and test folders inside it. {_LAYOUT}")
-    return {
-        name: [path for images in inside.values() for path in images]
-        for name, inside in tops.items()
-    }
+        # A zip from Windows leaves names in its code page, which Python keeps as escaped bytes.
+        text = as_name(name.encode(errors="surrogateescape"), encoding)
+        classes.setdefault(text, []).extend(path for paths in inside.values() for path in paths)
+    return classes

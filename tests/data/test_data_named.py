@@ -107,6 +107,14 @@ def test_idx(tmp_path, folder, style):
     assert_right(load_splits("mnist", tmp_path), (1, 28, 28), 20)
 
 
+def test_cifar_class_names_need_their_encoding(tmp_path):
+    names = {"batches.meta.txt": "\n".join(["кот", *NAMES[1:]]).encode("cp1251")}
+    write(tmp_path / "data", cifar_files("cifar10", True) | names)
+    with pytest.raises(UserError, match="--encoding"):
+        load_splits("cifar10")
+    assert load_splits("cifar10", encoding="cp1251").classes == ("кот", *NAMES[1:])
+
+
 def test_gzipped_idx_inside_a_zip(tmp_path):
     write(tmp_path / "src/in", {f"{k}.gz": gzip.compress(v) for k, v in idx_files().items()})
     shutil.make_archive(str(tmp_path / "data/Fashion-MNIST"), "zip", tmp_path / "src")
@@ -257,6 +265,6 @@ def test_a_failed_download_leaves_nothing_and_can_be_retried(server, tmp_path, f
         patch.setattr(download, "TIMEOUT", 0.2 if fault == "silent" else 30)
         with pytest.raises(UserError, match=message):
             load_splits("cifar10", download=True)
-    assert not list((tmp_path / "data").glob("cifar*"))
+    assert {path.suffix for path in (tmp_path / "data").iterdir()} <= {".lock"}
     server.fault = None
     assert_right(load_splits("cifar10", download=True), (3, 32, 32), 100)

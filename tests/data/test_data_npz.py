@@ -116,6 +116,44 @@ def test_unclear_or_wrong_content_is_refused(read, arrays, message):
         read(**{"x": X, "y": Y} | arrays)
 
 
+@pytest.mark.parametrize(
+    ("stored", "read_as"),
+    [("eval", "val"), ("eval test", "val test"), ("val eval", "val test"), ("holdout", "test")],
+)
+def test_other_names_of_parts(read, stored, read_as):
+    arrays = {}
+    for size, part in enumerate(stored.split(), 3):
+        arrays |= {f"x_{part}": X[:size], f"y_{part}": Y[:size]}
+    sizes = {name: len(part.y) for name, part in read(x=X, y=Y, **arrays).parts.items()}
+    assert sizes == {"train": 12} | {part: size for size, part in enumerate(read_as.split(), 3)}
+
+
+def test_arrays_that_are_not_used_are_named(read):
+    corpus = read(x=X, y=Y, x_extra=X, classes=WORDS[:2])
+    assert corpus.notes == ("Arrays: 'x', 'y' as train", "Left out: 'x_extra', 'classes'")
+
+
+@pytest.mark.parametrize("width", [784, 10])
+def test_flat_parts_must_share_a_scale(read, width):
+    x = np.resize(X, (12, width))
+    with pytest.raises(UserError, match="Scale them all"):
+        read(x_train=x / 255, y_train=Y, x_test=x, y_test=Y)
+    outlier = x.astype(float)
+    outlier[0, 0] = 1e6
+    assert read(x_train=outlier, y_train=Y, x_test=x, y_test=Y).parts["train"].x[0, 0] == 1e6
+
+
+@pytest.mark.parametrize("as_labels", [True, False])
+def test_names_in_bytes_need_their_encoding(tmp_path, as_labels):
+    names = np.char.encode(["кит", "кот", "пёс"], "cp1251")
+    np.savez(
+        tmp_path / "d.npz", x=X, **({"y": names[Y]} if as_labels else {"y": Y, "classes": names})
+    )
+    with pytest.raises(UserError, match="--encoding"):
+        read_npz(tmp_path / "d.npz")
+    assert read_npz(tmp_path / "d.npz", "cp1251").classes == ("кит", "кот", "пёс")
+
+
 def test_an_object_array_cannot_run_code(read, tmp_path):
     class Call:
         def __reduce__(self):

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lrpilot.data import cache, load_splits, mini
+from lrpilot.data import cache, load_splits, mini, table
 from lrpilot.data.splitting import moments, stratified_order
 from lrpilot.errors import UserError
+from lrpilot.files import atomic_write, write_atomically
 
 
 @pytest.fixture(autouse=True)
@@ -152,7 +153,65 @@ def test_a_full_disk_leaves_no_partial_entry(monkeypatch):
     assert {path.suffix for path in cache.cache_dir().iterdir()} <= {".lock"}
 
 
-def test_importing_loads_no_heavy_library():
-    code = "import sys, lrpilot.data; print({'torch', 'PIL'} & sys.modules.keys())"
+def test_the_summary_says_what_was_understood_and_survives_the_cache(tmp_path, monkeypatch):
+    rows = "".join(f"{i},{i % 2},{i % 3},{i * 7 % 30}\n" for i in range(30))
+    (tmp_path / "t.csv").write_text("Passengers\nPassengerId,survived,class,age\n" + rows)
+    first = load_splits(tmp_path / "t.csv", label_column="survived")
+    assert first.summary.splitlines() == [
+        "Parts: 20 train, 4 val (cut from train), 6 test (cut from train); rows of length 2",
+        "2 classes: '0', '1'",
+        "Label: column 2 ('survived')",
+        "Features: 'class', 'age'",
+        "Left out, as row numbers or identifiers: column 1 ('PassengerId')",
+        "Left out, as titles: line 1",
+    ]
+    monkeypatch.delattr(table, "read_table")
+    assert load_splits(tmp_path / "t.csv", label_column="survived").summary == first.summary
+
+
+def test_each_label_column_and_encoding_has_its_own_cache_entry(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_bytes(b"a,b,c\n" + b"".join(b"%d,%d,%d\n" % (i, i % 2, i % 3) for i in range(30)))
+    for column, means in [("b", 1), ("c", 0.5)]:
+        data = load_splits(path, label_column=column)
+        assert len(data.classes) == {"b": 2, "c": 3}[column]
+        assert data.mean[1] == pytest.approx(means, abs=0.2)
+    path.write_bytes(b"a,label\n" + b"".join(b"%d,%c\n" % (i, 0xE9 + i % 2) for i in range(30)))
+    assert load_splits(path, encoding="cp1252").classes == ("é", "ê")
+    assert load_splits(path, encoding="cp1251").classes == ("й", "к")
+    with pytest.raises(UserError, match="--encoding"):
+        load_splits(path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"encoding": "klingon"}, "--encoding 'klingon'"),
+        ({"encoding": "hex"}, "not a text encoding"),
+        ({"label_column": "y"}, "Leave out --label-column"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(sorted_table, options, message):
+    with pytest.raises(UserError, match=message):
+        load_splits(sorted_table, **options)
+
+
+def test_an_interrupted_write_leaves_the_earlier_file_and_nothing_else(tmp_path):
+    def write_half():
+        with atomic_write(tmp_path / "f") as file:
+            file.write(b"half")
+            raise KeyboardInterrupt
+
+    write_atomically(tmp_path / "f", b"whole")
+    with pytest.raises(KeyboardInterrupt):
+        write_half()
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"f": b"whole"}
+
+
+def test_the_default_data_set_loads_no_heavy_library():
+    code = (
+        "import sys, lrpilot.data; lrpilot.data.load_splits();"
+        "print({'torch', 'torchvision', 'PIL', 'pandas', 'scipy', 'tqdm'} & sys.modules.keys())"
+    )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
     assert output.strip() == b"set()"

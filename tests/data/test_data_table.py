@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lrpilot.data import limits
+from lrpilot.data import limits, sheet
 from lrpilot.data.table import read_table
 from lrpilot.errors import UserError
 
@@ -19,9 +19,9 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 @pytest.fixture
 def read(tmp_path):
-    def save_and_read(content):
+    def save_and_read(content, **options):
         (tmp_path / "t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(tmp_path / "t.csv")
+        return read_table(tmp_path / "t.csv", **options)
 
     return save_and_read
 
@@ -33,8 +33,9 @@ SAME_AS_CLEAN = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "bom": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "windows": CLEAN.encode("cp1252"),
+    "spaces": CLEAN.replace(",", " "),
+    "stray separators": CLEAN.replace("6,tea", "6,tea,,,"),
+    "a row of white space": CLEAN.replace("4,6", "\t,\xa0,\n4,6"),
     "decimal commas": GERMAN,
     "thousands points": GERMAN.replace("1200", "1.200").replace("4500", "4.500"),
     "thousands commas": CLEAN.replace("1200", '"1,200"'),
@@ -57,6 +58,143 @@ def test_spellings_of_one_table(read, content):
     part = corpus.parts["train"]
     assert part.x.tolist() == [[1.5, 1200], [-2.25, 30], [0.125, 4500.5], [4, 6]]
     assert (part.y.tolist(), corpus.classes) == ([0, 1, 0, 1], ("café", "tea"))
+
+
+def table(header, *columns):
+    return "\n".join([header, *(",".join(map(str, row)) for row in zip(*columns, strict=True))])
+
+
+COUNT = list(range(1, 13))
+TWO, THREE = [n % 2 for n in COUNT], [n % 3 for n in COUNT]
+REAL = [n * 7 % 12 + 0.5 for n in COUNT]
+WORDS = ["odd" if n else "even" for n in TWO]
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "utf-16", "utf-16-le", "shift_jis"])
+def test_another_encoding_is_asked_for_and_never_guessed(read, encoding):
+    content = CLEAN.replace("café", "кофе").encode(encoding)
+    with pytest.raises(UserError, match="--encoding"):
+        read(content)
+    assert read(content, encoding=encoding).classes == ("tea", "кофе")
+
+
+def test_a_foreign_byte_far_down_is_noticed(read):
+    with pytest.raises(UserError, match="--encoding"):
+        read((CLEAN.replace("é", "e") + "1.5,2,tea\n" * 5000 + "1,2,thé\n").encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("header", "columns", "rivals"),
+    [
+        ("survived,class,age", (TWO, THREE, REAL), "'survived' and 'class'"),
+        ("survived,age,class", (TWO, REAL, THREE), "'survived' and 'class'"),
+        ("won,class,age", (TWO, THREE, REAL), "'won' and 'class'"),
+        ("category,age,sold", (THREE, REAL, TWO), "'category' and 'sold'"),
+        ("a,category,b,y", (REAL, THREE, REAL, TWO), "'category' and 'y'"),
+        ("churn,age,sex", (TWO, REAL, WORDS), "'churn' and 'sex'"),
+        ("label,a,target", (THREE, REAL, TWO), "'label' and 'target'"),
+    ],
+)
+def test_two_candidates_for_the_label_are_a_question(read, header, columns, rivals):
+    with pytest.raises(UserError, match=f"{rivals} could each be.*--label-column"):
+        read(table(header, *columns))
+
+
+@pytest.mark.parametrize(
+    ("header", "columns"),
+    [
+        ("label,class,age", (TWO, THREE, REAL)),
+        ("rooms,age,class", (THREE, REAL, TWO)),
+        ("class,f1,f2", (TWO, REAL, THREE)),
+        ("class,age,legs", (WORDS, REAL, THREE)),
+        ("rooms,target,age", (THREE, TWO, REAL)),
+        ("class,x,y", (TWO, REAL, THREE)),
+    ],
+)
+def test_a_feature_of_few_values_is_no_rival_to_a_clear_label(read, header, columns):
+    assert read(table(header, *columns)).parts["train"].y.tolist() == TWO
+
+
+@pytest.mark.parametrize(
+    ("header", "choice"),
+    [
+        ("survived,class,age", "survived"),
+        ("Survived,class,age", "survived"),
+        ("survived,class,age", "1"),
+        ("a,a,b", "1"),
+        ("won,2023,2024", "won"),
+        ("0,1,2", "0"),
+        ("id,a,b", "id"),
+        ("", "1"),
+    ],
+)
+def test_the_label_column_is_chosen_by_name_or_number(read, header, choice):
+    part = read(table(header, TWO, THREE, REAL), label_column=choice).parts["train"]
+    assert (part.x.T.tolist(), part.y.tolist()) == ([THREE, REAL], TWO)
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [("c", r"none of its columns \(a, a, b\)"), ("4", "none of"), ("a", "2 of its columns")],
+)
+def test_a_label_column_that_is_not_one_column_is_refused(read, choice, message):
+    with pytest.raises(UserError, match=message):
+        read(table("a,a,b", TWO, THREE, REAL), label_column=choice)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        *((name, COUNT) for name in ["Unnamed: 0", "Unnamed: 0.1", "index", "S.No", "rowid"]),
+        ("PassengerId", COUNT),
+        ("sample_id", [n * 5 % 13 for n in COUNT]),
+        ("Movie ID", [f"Total Recall {n}" for n in COUNT]),
+    ],
+)
+def test_identifiers_are_left_out_and_named(read, name, cells):
+    corpus = read(table(f",{name},a,label", COUNT, cells, REAL, TWO))
+    assert corpus.parts["train"].x.T.tolist() == [REAL]
+    assert f"identifiers: column 1 (''), column 2 ('{name}')" in corpus.notes[-1]
+
+
+def test_columns_that_only_resemble_identifiers_are_kept(read):
+    corpus = read(table("day,store_id,acid,lens_index,label", COUNT, THREE, REAL, REAL, TWO))
+    assert corpus.parts["train"].x.T.tolist() == [COUNT, THREE, REAL, REAL]
+    assert corpus.notes[-1] == "Kept as features, though they count the rows: 'day'"
+
+
+@pytest.mark.parametrize("line", [2, 7, 14])
+@pytest.mark.parametrize(
+    "row", ["Total,1,2,6", "Subtotal,1,2,1", "Итого,72,12,6", ",72,12,6", "0,1,2,odd total"]
+)
+def test_a_total_is_refused_by_line(read, row, line):
+    lines = table("id,a,b,label", COUNT, REAL, THREE, TWO).splitlines()
+    lines.insert(line - 1, row)
+    with pytest.raises(UserError, match=f"line {line} is a summary"):
+        read("\n".join(lines))
+
+
+@pytest.mark.parametrize("delimiter", [",", " ", "\t", ";"])
+def test_savetxt_with_its_header_as_a_comment(tmp_path, delimiter):
+    header = "measured today\n" + delimiter.join(["label", "a", "b"])
+    np.savetxt(tmp_path / "t.csv", np.c_[TWO, REAL, THREE], delimiter=delimiter, header=header)
+    corpus = read_table(tmp_path / "t.csv")
+    assert corpus.parts["train"].x.T.tolist() == [REAL, THREE]
+    assert (corpus.parts["train"].y.tolist(), corpus.classes) == (TWO, ("0", "1"))
+
+
+def test_lines_are_counted_across_frames_titles_and_gaps(read, monkeypatch):
+    monkeypatch.setattr(sheet, "_CELLS_A_FRAME", 200)
+    content = "A title\n" + table("a,label", REAL, TWO).replace("\n", "\n\n")
+    assert read(content).parts["train"].x.T.tolist() == [REAL]
+    with pytest.raises(UserError, match=r"line 27, column 1 .* holds 'x'"):
+        read(content + "\nx,1")
+
+
+def test_a_short_row_cannot_hide_behind_a_closing_identifier(read):
+    assert len(read("a,label,id\n1,0,7\n2,1,\n").parts["train"].y) == 2
+    with pytest.raises(UserError, match="line 3 has 2 cells"):
+        read("a,label,id\n1,0,7\n1,8\n2,1,9\n")
 
 
 def test_a_class_named_like_a_label_column_is_not_a_header(read):

@@ -1,7 +1,10 @@
 """Folders of images, as people really keep them."""
 
 import os
+import struct
+import sys
 import unicodedata
+import zlib
 
 import numpy as np
 import pytest
@@ -54,6 +57,10 @@ def test_classes_without_parts_among_clutter(tmp_path):
         ("train", "val", "test"),
         ("Training", "VALID", "Test"),
         ("seg_train/seg_train", "dev", "test"),
+        ("TrainData", "ValData", "TestData"),
+        ("trainingSet", "validationSet", "testSet"),
+        ("trainimages", "evalimages", "testimages"),
+        ("PetsTrain", "PetsVal", "PetsEval"),
     ],
 )
 def test_the_users_own_parts_are_kept(tmp_path, parts):
@@ -68,6 +75,48 @@ def test_the_users_own_parts_are_kept(tmp_path, parts):
     assert (len(data.val.y), len(load_splits(root, val_size=2).val.y)) == (5, 2)
     with pytest.raises(UserError, match="has 5 examples"):
         load_splits(root, val_size=6)
+
+
+@pytest.mark.parametrize(
+    ("train", "other", "part"), [("TrainData", "TestData", "test"), ("train", "eval", "val")]
+)
+def test_two_parts_are_not_taken_for_classes(tmp_path, train, other, part):
+    folders = [f"{top}/{name}" for top in (train, other) for name in ("cat", "dog")]
+    data = load_splits(make_tree(tmp_path / "d", *folders))
+    assert data.classes == ("cat", "dog")
+    assert folders_of(getattr(data, part)) == {(2, 0), (3, 1)}
+
+
+def test_classes_that_share_their_sub_folders_stay_classes_and_are_pointed_out(tmp_path):
+    folders = [f"{top}/{name}" for top in ("Airport", "TrainStation") for name in ("day", "night")]
+    data = load_splits(make_tree(tmp_path / "d", *folders))
+    assert data.classes == ("Airport", "TrainStation")
+    assert "sub-folders of every class: 'day', 'night'" in data.summary
+
+
+def test_what_is_left_out_is_named_even_if_it_came_after_the_cache(tmp_path):
+    root = make_tree(tmp_path / "d", "cat", "dog")
+    assert "Left out" not in load_splits(root).summary
+    (tmp_path / "d/bird/young").mkdir(parents=True)
+    (tmp_path / "d/cat/film.mp4").touch()
+    assert load_splits(root).summary.splitlines()[2:] == [
+        "Left out, as folders with no images: 'bird/'",
+        "Left out, as files that are not images: 'cat/film.mp4'",
+    ]
+
+
+def test_a_refusal_names_the_empty_class_behind_it(tmp_path):
+    (tmp_path / "d/dog").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"only class is 'cat'.*no images: 'dog/'"):
+        load_splits(make_tree(tmp_path / "d", "cat"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, names are always Unicode")
+def test_class_folders_in_a_code_page_need_their_encoding(tmp_path):
+    root = make_tree(tmp_path / "d", *(os.fsdecode(n.encode("cp866")) for n in ("кот", "пёс")))
+    with pytest.raises(UserError, match="--encoding"):
+        load_splits(root)
+    assert load_splits(root, encoding="cp866").classes == ("кот", "пёс")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +189,47 @@ def test_grey_is_one_channel_however_it_was_saved(tmp_path, mode):
 def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path, name):
     x = decoded(tmp_path, Image.fromarray(GREY.astype(np.uint16) * 257), name=name)
     np.testing.assert_array_equal(x[0, ..., 0], GREY)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+@pytest.mark.parametrize("name", ["x.png", "x.tif"])
+def test_the_bits_in_use_keep_their_contrast_and_a_dark_image_stays_dark(tmp_path, name, bits):
+    shades = [GREY // 8, GREY]
+    deep = [np.rint(shade * ((2**bits - 1) / 255)).astype(np.uint16) for shade in shades]
+    x = decoded(tmp_path, *map(Image.fromarray, deep), name=name)
+    np.testing.assert_array_equal(x[..., 0], shades)
+
+
+def deep_png(values):
+    """Pillow cannot write 16-bit colour."""
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = [b"IHDR" + struct.pack(">2I5B", 8, 6, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows)]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c))
+        for c in [*chunks, b"IEND"]
+    )
+
+
+def deep_tiff(values, pack=bytes):
+    data = pack(values.astype("<u2").tobytes())
+    method = 1 if pack is bytes else 8
+    tags = {256: 8, 257: 6, 258: 16, 259: method, 262: 2, 273: 110, 277: 3, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + data
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+@pytest.mark.parametrize("save", [deep_png, deep_tiff, lambda v: deep_tiff(v, zlib.compress)])
+def test_deep_colour_keeps_its_contrast_too(tmp_path, save, bits):
+    (tmp_path / "x").write_bytes(save(np.rint(COLOUR * ((2**bits - 1) / 255))))
+    x = decode_images([str(tmp_path / "x")], 128)
+    np.testing.assert_array_equal(x[0].transpose(1, 2, 0), COLOUR)
+
+
+@pytest.mark.parametrize("suffix", ["bmp", "gif", "webp", "ppm"])
+def test_the_other_formats(tmp_path, suffix):
+    x = decoded(tmp_path, Image.fromarray(COLOUR), name=f"x.{suffix}", lossless=True)
+    np.testing.assert_array_equal(x[0], COLOUR)
 
 
 def test_mixed_modes_become_rgb_over_white(tmp_path):
