@@ -70,7 +70,8 @@ def _read_examples(sheet: Sheet, layout: Layout) -> tuple[np.ndarray, list[str],
         raise
     except (ValueError, pd.errors.ParserWarning) as error:
         _check_rows(islice(sheet.rows(first), len(labels), None), layout, mark)
-        raise UserError(f"it is not a regular table ({error}). Save it again as CSV.") from None
+        reason = str(error).strip()
+        raise UserError(f"it is not a regular table ({reason}). Save it again as CSV.") from None
     return np.frombuffer(values, np.float32).reshape(len(labels), -1), labels, np.concatenate(ids)
 
 
