@@ -100,11 +100,11 @@ def friedman(device):
     return TensorTask("MLP on Friedman #1", build, data, OptimizerSpec(), batch_size=64, steps=2000)
 
 
-def _text(device):
+def text(device):
     """Python's language reference, as bytes. Blocks are dealt out, so that no part overlaps."""
     paragraphs = dict.fromkeys(p for key in sorted(topics) for p in topics[key].split("\n\n"))
-    text = torch.tensor(list("\n\n".join(paragraphs).encode("ascii", "ignore")))
-    blocks = text[: len(text) // 1024 * 1024].view(-1, 1024)
+    letters = torch.tensor(list("\n\n".join(paragraphs).encode("ascii", "ignore")))
+    blocks = letters[: len(letters) // 1024 * 1024].view(-1, 1024)
     turn = torch.arange(len(blocks)) % 12
 
     def windows(chosen, stride):
@@ -145,8 +145,8 @@ class Recurrent(nn.Module):
 
 
 def transformer_lm(device):
-    return TensorTask("transformer language model", Transformer, _text(device), ADAMW, 8, 500)
+    return TensorTask("transformer language model", Transformer, text(device), ADAMW, 8, 500)
 
 
 def lstm_lm(device):
-    return TensorTask("LSTM language model", Recurrent, _text(device), OptimizerSpec(), 16, 500)
+    return TensorTask("LSTM language model", Recurrent, text(device), OptimizerSpec(), 16, 500)

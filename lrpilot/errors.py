@@ -1,5 +1,6 @@
 """Bad input ends in one clear message, not in a traceback."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -20,6 +21,8 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def exit_on_user_error(command: Callable[[], T]) -> T:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not fit the terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command()
     except UserError as error:

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ import torch
 
 from lrpilot.compare.runner import train
 from lrpilot.compare.settings import Job
+from lrpilot.control.controls import EVEN, ROLES, Controls
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take
 from lrpilot.files import write_atomically
 from lrpilot.flags import FlagParser
-from lrpilot.scheduler import rates_of
-from lrpilot.tasks.options import TaskOptions
+from lrpilot.scheduler import controls_of
+from lrpilot.tasks.options import TaskOptions, overruled
 
 _MODULE = '''"""A fixed learning-rate schedule: the rate of each of {count} optimizer steps."""
 
@@ -36,6 +38,44 @@ def make_scheduler(optimizer):
 RATES = [
 {rates}
 ]
+'''
+_WITH_ROLES = '''"""A fixed schedule of {count} optimizer steps, for groups that have a "role"."""
+
+from torch.optim.lr_scheduler import LRScheduler
+
+
+def lr_at(step, role=None):
+    """The last rate holds past the end."""
+    step = min(step, len(RATES) - 1)
+    return RATES[step] * (FACTORS[role][step] if role in FACTORS else 1)
+
+
+class Schedule(LRScheduler):
+    def get_lr(self):
+        step, rates = min(self.last_epoch, len(RATES) - 1), []
+        for group, base in zip(self.optimizer.param_groups, self.base_lrs):
+            rates.append(lr_at(step, group.get("role")) * base / max(self.base_lrs))
+            if MOMENTUM and "betas" in group:
+                group["betas"] = (MOMENTUM[step], *group["betas"][1:])
+            elif MOMENTUM:
+                group["momentum"] = MOMENTUM[step]
+        return rates
+
+
+def make_scheduler(optimizer):
+    """The optimizer's own rates only set the ratios between its groups."""
+    return Schedule(optimizer)
+
+
+RATES = [
+{rates}
+]
+MOMENTUM = [
+{momentum}
+]
+FACTORS = {{
+{factors}
+}}
 '''
 
 
@@ -67,6 +107,10 @@ def _find_states(value: Any) -> list[dict[str, Any]]:
 
 
 def saved_rates(path: str) -> list[float]:
+    return [controls.rate for controls in saved_controls(path)]
+
+
+def saved_controls(path: str) -> list[Controls]:
     try:
         states = _find_states(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:
@@ -79,19 +123,38 @@ def saved_rates(path: str) -> list[float]:
             f"{path} holds {len(states)} PilotLR states. Save one `scheduler.state_dict()`, or "
             "give a controller as --checkpoint."
         )
-    rates, total = rates_of(states[0]), states[0]["rule"]["total_steps"]
-    if len(rates) < total:
-        raise UserError(f"{path} was saved at step {len(rates)} of {total}. Save it at the end.")
-    return rates
+    taken, total = controls_of(states[0]), states[0]["rule"]["total_steps"]
+    if len(taken) < total:
+        raise UserError(f"{path} was saved at step {len(taken)} of {total}. Save it at the end.")
+    return taken
 
 
-def as_text(rates: list[float], suffix: str) -> str:
+def _listed(values: Sequence[float]) -> str:
+    lines = textwrap.fill("".join(f"{value!r}, " for value in values), 96, break_on_hyphens=False)
+    return textwrap.indent(lines, "    ")
+
+
+def as_text(rates: Sequence[Controls | float], suffix: str) -> str:
+    """Factors by role and the momentum are written only if the controller set them."""
+    steps = [step if isinstance(step, Controls) else Controls(step) for step in rates]
+    levels, momentum = [s.rate for s in steps], [s.momentum for s in steps if s.momentum]
+    by_role = any(step.factors != EVEN for step in steps)
+    factors = {role: [s.factors[i] for s in steps] for i, role in enumerate(ROLES) if by_role}
     if suffix == ".json":
-        return json.dumps({"rates": rates}) + "\n"
+        parts = {"rates": levels, "factors": factors, "momentum": momentum}
+        return json.dumps({key: part for key, part in parts.items() if part}) + "\n"
     if suffix == ".csv":
-        return "step,lr\n" + "".join(f"{step},{rate!r}\n" for step, rate in enumerate(rates))
-    lines = textwrap.fill(", ".join(map(repr, rates)) + ",", 96, break_on_hyphens=False)
-    return _MODULE.format(count=len(rates), rates=textwrap.indent(lines, "    "))
+        columns = {"step": range(len(steps)), "lr": levels, **factors, "momentum": momentum}
+        rows = zip(*([name, *values] for name, values in columns.items() if values), strict=True)
+        return "".join(",".join(map(str, row)) + "\n" for row in rows)
+    return (_WITH_ROLES if factors or momentum else _MODULE).format(
+        count=len(steps),
+        rates=_listed(levels),
+        momentum=_listed(momentum),
+        factors="\n".join(
+            f'"{role}": [\n{_listed(values)}\n],' for role, values in factors.items()
+        ),
+    )
 
 
 def main() -> None:
@@ -104,9 +167,11 @@ def main() -> None:
     refuse(problems + bad_values(export) + bad_values(job))
     if export.state is None:
         task = job.build()
-        print(f"Training {task.name} for {task.steps} steps.", flush=True)
-        rates = train(job, task, "pilot", 1e-3, export.seed)[3]
+        print(*overruled(given), *task.notes, f"Training {task.title}.", sep="\n", flush=True)
+        scheduler = train(job, task, "pilot", 1e-3, export.seed)[1].scheduler
+        assert scheduler is not None
+        steps = controls_of(scheduler.state_dict())
     else:
-        rates = saved_rates(export.state)
-    write_atomically(out, as_text(rates, out.suffix).encode())
-    print(f"Wrote {len(rates)} rates, the highest {max(rates):.3g}, to {out}")
+        steps = saved_controls(export.state)
+    write_atomically(out, as_text(steps, out.suffix).encode())
+    print(f"Wrote {len(steps)} rates, the highest {max(step.rate for step in steps):.3g}, to {out}")

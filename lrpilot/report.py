@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import option, take
@@ -40,6 +42,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1100px; mar
 .facts b { display: block; font-size: 1.4em }
 .charts { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 figure { margin: 0 } img { width: 100% } figcaption span, td:first-child { color: #667 }
+pre { white-space: pre-wrap }
 td { padding: .1em 1.5em .1em 0; vertical-align: top; white-space: pre-wrap }
 """
 
@@ -68,7 +71,7 @@ def _last_run(path: Path) -> dict[str, Records]:
 
 def _chart(records: Records, key: str, title: str, caption: str) -> str:
     points = sorted((r["episodes"], r[key]) for r in records if isinstance(r.get(key), int | float))
-    if not points:
+    if not points or (key == "entropy" and not any(value for _, value in points)):
         return ""
     data, (figure, (panel,)) = np.array(points, dtype=float), new_figure(1, 5.4, 2.8)
     if len(data) > 2 * _POINTS:
@@ -83,6 +86,40 @@ def _chart(records: Records, key: str, title: str, caption: str) -> str:
     if saved := [r for r in records if r.get("best") and r.get(key) is not None]:
         panel.plot(saved[-1]["episodes"], saved[-1][key], "*", color=ACCENT, markersize=13)
     panel.set_xlabel("episodes")
+    return _embedded(figure, title, caption)
+
+
+def _chosen(verdict: dict[str, Any]) -> str:
+    """What each entrant of the verdict set on its first seed."""
+    curves = verdict.get("curves") or {}
+    if not curves:
+        return ""
+    figure, (panel,) = new_figure(1, 5.4, 2.8)
+    for (name, curve), colour in zip(curves.items(), (ACCENT, *PALETTE), strict=False):
+        panel.plot(curve["steps"], curve["rates"], color=colour, label=name)
+    panel.set(xlabel="step", yscale="log")
+    panel.legend(frameon=False)
+    charts = [_embedded(figure, "Rates chosen", "On the verdict's first seed, before the factors.")]
+    trained = curves["trained"]
+    if trained.get("factors"):
+        figure, (panel,) = new_figure(1, 5.4, 2.8)
+        for (role, factors), colour in zip(trained["factors"].items(), PALETTE, strict=False):
+            panel.plot(trained["steps"], factors, color=colour, label=role)
+        panel.set(xlabel="step", yscale="log")
+        panel.yaxis.set(
+            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=""
+        )
+        figure.legend(loc="outside right center", frameon=False)
+        charts.append(_embedded(figure, "Factors by role", "Each role's rate over the one chosen."))
+    if trained.get("momentum"):
+        figure, (panel,) = new_figure(1, 5.4, 2.8)
+        panel.plot(trained["steps"], trained["momentum"], color=ACCENT)
+        panel.set(xlabel="step", ylim=(0, 1))
+        charts.append(_embedded(figure, "Momentum chosen", "For Adam, its first beta."))
+    return "".join(charts)
+
+
+def _embedded(figure: Figure, title: str, caption: str) -> str:
     image = base64.b64encode(render(figure, "svg")).decode()
     return (
         f"<figure><figcaption><b>{title}</b><br><span>{caption}</span></figcaption>"
@@ -109,6 +146,7 @@ def page(kinds: dict[str, Records]) -> str:
         "resumes": sum(bool(start.get("resumed")) for start in kinds["start"]),
         "events": len(kinds["event"]),
     }
+    verdict = (kinds["verdict"] or [{}])[-1]
     title = html.escape(f"lrpilot: {settings.get('env')}, {settings.get('algo')}")
     events = [(clock(event["time"]), event.get("message")) for event in kinds["event"]]
     return (
@@ -116,7 +154,10 @@ def page(kinds: dict[str, Records]) -> str:
         '<meta name="viewport" content="width=device-width">'
         f'<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><div class="facts">'
         + "".join(f"<div><b>{value}</b>{name}</div>" for name, value in facts.items())
-        + '</div><div class="charts">'
+        + "</div>"
+        + (f"<pre>{html.escape(str(verdict['message']))}</pre>" if "message" in verdict else "")
+        + '<div class="charts">'
+        + _chosen(verdict)
         + "".join(_chart(kinds[kind], *rest) for kind, *rest in _CHARTS)
         + "</div>"
         + (f"<h2>Events</h2>{_table(events)}" if events else "")

@@ -7,9 +7,13 @@ import numpy as np
 from gymnasium.utils import seeding
 
 from lrpilot.control.actor import Actor
+from lrpilot.control.controls import EVEN, ROLES, Controls
+from lrpilot.control.driver import replay
 from lrpilot.control.formulations import PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import EnvOptions
+
+_CURVE_POINTS = 100
 
 
 def plain_batch(device: Any, options: EnvOptions) -> EpisodeBatch:
@@ -20,18 +24,30 @@ def plain_batch(device: Any, options: EnvOptions) -> EpisodeBatch:
 
 
 def play(batch: EpisodeBatch, seed: int, actor: Actor | None = None) -> dict[str, Any]:
-    """The final validation loss, None if it diverged, and the decisions.
+    """The final validation loss, None if it diverged, and the controls over time.
 
     Without an actor the level stays at the rate that the task's optimizer is built with.
     """
     batch.reset({0: seeding.np_random(seed)[0]})
     episode = batch.episodes[0]
     if actor is None:
-        episode.rule.level = batch.trainee_rows[0][0].task.traits.rate
+        episode.rule.level = episode.rule.first_level = batch.trainee_rows[0][0].task.traits.rate
     action, memory = np.zeros((1, 1)), actor and actor.initial_state(1)
     while not episode.done:
         if actor and memory:
             action, memory = actor.act(episode.observation[None], memory)
         batch.step({0: action[0]})
     loss = None if episode.diverged else episode.val_loss
-    return {"loss": loss, "history": episode.driver.history}
+    return {"loss": loss, "curve": _curve(replay(episode.driver))}
+
+
+def _curve(controls: list[Controls]) -> dict[str, Any]:
+    steps = sorted(set(np.linspace(0, len(controls) - 1, _CURVE_POINTS).astype(int).tolist()))
+    shown = [controls[step] for step in steps]
+    by_role = any(one.factors != EVEN for one in shown)
+    return {
+        "steps": steps,
+        "rates": [one.rate for one in shown],
+        "factors": {r: [one.factors[i] for one in shown] for i, r in enumerate(ROLES) if by_role},
+        "momentum": [one.momentum for one in shown if one.momentum],
+    }

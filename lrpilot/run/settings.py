@@ -46,7 +46,8 @@ class Invocation:
     )
     max_time: float | None = option(
         None,
-        f"seconds for the run with its verdict, or inf (default: {DEFAULT_SECONDS:.0f} if no budget is given)",
+        "seconds for the run with its verdict, or inf "
+        f"(default: {DEFAULT_SECONDS:.0f} if no budget is given)",
         SECONDS,
     )
     max_episodes: int | None = option(None, "episodes to train (default: no limit)", COUNT)
@@ -137,7 +138,8 @@ class Learning:
     )
     effort_coef: float = option(
         None,
-        "weight of the squared mean of a continuous action (default: 0.01 / 0.001; 0.5 with held noise)",
+        "weight of the squared mean of a continuous action "
+        "(default: 0.01 / 0.001; 0.5 with held noise)",
         NOT_NEGATIVE,
     )
     value_coef: float = option(0.5, "weight of the value loss", NOT_NEGATIVE)
@@ -162,7 +164,8 @@ class Learning:
     clip_coef: float = option(0.2, "PPO: clips the policy's ratio and the value's move", POSITIVE)
     test_interval: float = option(
         None,
-        "seconds between tests (default: 5; for our environments, after 25 training episodes for each of a test's)",
+        "seconds between tests (default: 5; for our environments, after 25 "
+        "training episodes for each of a test's)",
         SECONDS,
     )
     test_episodes: int = option(
@@ -240,7 +243,7 @@ _HELD = {
 # Stored settings that a given flag would lose to, or that were only defaults of what it changes.
 _DISPLACED = {
     **dict.fromkeys(CLASSIFIER_OPTIONS, ("family",)),
-    "dataset": ("family", "task"),
+    "dataset": ("family", "task", "label_column", "encoding"),
     "architecture": ("family", "task"),
     "family": ("task", "steps"),
     "task": ("family", "steps"),

@@ -72,8 +72,8 @@ class Contest:
     def record(self) -> dict[str, Any]:
         seeds = self.whole_seeds
         losses = {name: [self.results[name, seed]["loss"] for seed in seeds] for name in ENTRANTS}
-        shown = {name: self.results[name, seeds[0]]["history"] for name in ENTRANTS}
-        return judged(losses) | {"decisions": shown}
+        shown = {name: self.results[name, seeds[0]]["curve"] for name in ENTRANTS}
+        return judged(losses) | {"curves": shown}
 
 
 def mean_loss(losses: Losses) -> float | None:

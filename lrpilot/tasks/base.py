@@ -49,7 +49,6 @@ class BaseTask(ABC):
     clip: float | None = None
     stacks_well: bool = False  # whether several trainees run faster stacked than in a loop
     start_level: float | None = None
-    notes: tuple[str, ...] = ()  # what the user should know of how it was read
 
     @property
     @abstractmethod
@@ -80,6 +79,11 @@ class BaseTask(ABC):
     @abstractmethod
     def content(self, seed: int) -> Iterator[Any]:
         """The data and the settings that decide a run of this seed."""
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of how it was read."""
+        return []
 
     @functools.cached_property
     def traits(self) -> OptimizerTraits:

@@ -58,6 +58,7 @@ class TaskData:
     val: Examples
     test: Examples
     outputs: int
+    summary: str = ""  # how the user's files were understood
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -74,10 +75,16 @@ def example_losses(outputs: Tensor, targets: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=4)
 def resident_data(
-    dataset: str, data_dir: str | None, download: bool, val_size: int | None, device: torch.device
+    dataset: str,
+    data_dir: str | None,
+    download: bool,
+    val_size: int | None,
+    device: torch.device,
+    label_column: str | None = None,
+    encoding: str | None = None,
 ) -> TaskData:
     """A data set on a device. Every environment of the process gets the same copy."""
-    splits = load_splits(dataset, data_dir, download, val_size)
+    splits = load_splits(dataset, data_dir, download, val_size, label_column, encoding)
     shape = (-1,) + (1,) * (splits.train.x.ndim - 2)
     scale = torch.tensor(1 / splits.std, dtype=torch.float32).view(shape).to(device)
     shift = torch.tensor(-splits.mean / splits.std, dtype=torch.float32).view(shape).to(device)
@@ -86,7 +93,10 @@ def resident_data(
         x, y = (torch.from_numpy(array).to(device) for array in (part.x, part.y))
         return Examples(x, y, scale, shift)
 
-    return TaskData(place(splits.train), place(splits.val), place(splits.test), len(splits.classes))
+    parts = place(splits.train), place(splits.val), place(splits.test)
+    return TaskData(
+        *parts, len(splits.classes), "" if dataset == "fashion-mini" else splits.summary
+    )
 
 
 class BatchOrder:

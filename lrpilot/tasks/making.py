@@ -64,7 +64,15 @@ def _classifier(
     options: TaskOptions, device: torch.device, decisions: int, steps_each: int | str
 ) -> TensorTask:
     data_dir = None if options.data_dir is None else str(options.data_dir)
-    data = resident_data(str(options.dataset), data_dir, options.download, options.val_size, device)
+    data = resident_data(
+        str(options.dataset),
+        data_dir,
+        options.download,
+        options.val_size,
+        device,
+        options.label_column,
+        options.encoding,
+    )
     if options.augment and len(data.input_shape) != 3:
         raise UserError(f"{options.dataset} holds no images to shift and flip. Leave out augment.")
     builder = find_builder(options.architecture)

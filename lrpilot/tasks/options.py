@@ -29,6 +29,10 @@ class TaskOptions:
     )
     data_dir: str | None = option(None, "where named data sets are (default: ./data)")
     download: bool = option(False, "download a named data set that is missing")
+    label_column: str | None = option(
+        None, "a table's label column, by name or by number from 1 (default: the evident one)"
+    )
+    encoding: str | None = option(None, "of a table's or a label's text (default: UTF-8)")
     architecture: str = option(
         "resnet18",
         "resnet18, resnet18-cifar, lenet5, mlp, any torchvision classifier, or module:function",

@@ -76,6 +76,10 @@ class TensorTask(BaseTask):
         rate = 1e-3 if spec.adaptive else 1e-2
         return OptimizerTraits(rate, spec.adaptive, spec.momentum or None, has_roles=True)
 
+    @property
+    def notes(self) -> list[str]:
+        return self.data.summary.splitlines()
+
     def new_model(self, seed: int) -> nn.Module:
         with self.randomness(seed).active(), self.device:
             return self.build().to(self.device)

@@ -1,0 +1,199 @@
+"""What `python main.py` gains on one task, against a sweep and against Optuna's TPE.
+
+Every ratio is a test loss in a plain loop, on fresh seeds, over that of the best run of a sweep.
+Results are kept, so the same command resumes. With no task it prints and draws what there is.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import json
+import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from common import ROOT, hardware
+
+from lrpilot.compare.command import plan_runs
+from lrpilot.compare.settings import Comparison, Job
+from lrpilot.compare.summary import summarise
+from lrpilot.control.all_controls import REACH
+from lrpilot.control.controls import ROLES, Controls
+from lrpilot.control.groups import GroupWriter
+from lrpilot.control.roles import param_groups
+from lrpilot.control.rules import warmup_and_decay
+from lrpilot.intervals import paired_ratio
+from lrpilot.plotting import ACCENT, PALETTE, new_figure, render
+from lrpilot.run.jobs import Store
+from lrpilot.run.machine import cores
+from lrpilot.tasks.fingerprint import digest, fingerprint
+
+VARIANTS = {
+    "a3c": "",
+    "ppo": "--algo ppo",
+    "scratch": "--from-scratch",
+    "fresh-noise": "--noise fresh",
+    "level-only": "--explore level",
+    "no-shape": "--explore level roles momentum",
+    "no-roles": "--explore level shape momentum",
+    "no-momentum": "--explore level shape roles",
+}
+SEARCH_SEED = 1000  # TPE compares its trials on one seed, as is usual
+
+
+def train(job, folder, flags, marks):
+    """One run, stopped and resumed at each mark. No test chooses among its checkpoints."""
+    for earlier, mark in itertools.pairwise([0, *marks]):
+        if not (kept := folder / f"{mark}.dat").exists():
+            command = f"--task {job.task} --max-episodes {mark - earlier} --gpu-ids -1 "
+            command += "--verdict-seeds 0 --test-episodes 1 --test-interval inf "
+            command += "--load" if earlier else f"--overwrite {flags}"
+            folders = ["--save-model-dir", folder, "--log-dir", folder]
+            main = [sys.executable, "main.py", *command.split(), *folders]
+            subprocess.run(main, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+            shutil.copy(folder / "LRPilot-v0.dat", kept)
+            (folder / "LRPilot-v0.best.dat").unlink()  # or the next stretch would score it again
+        yield mark, kept
+
+
+def constant_run(job, values, seed, part="test"):
+    """Warm-up and linear decay, with every control held at one value."""
+    task = job.build()
+    model = task.new_model(seed)
+    optimizer = task.new_optimizer(param_groups(model))
+    writer, factors = GroupWriter(optimizer), tuple(values.get(role, 1.0) for role in ROLES)
+    with task.randomness(seed + 1).active():
+        for step, batch in enumerate(itertools.islice(task.batches(seed), task.steps)):
+            rate = values["level"] * warmup_and_decay(step, task.steps)
+            writer.write(Controls(rate, factors, task.traits.momentum ** (1 / values["memory"])))
+            model.zero_grad()
+            task.backward(model, task.batch_loss(model, batch))
+            optimizer.step()
+    loss = task.score(model, part).loss
+    return {"test_loss": loss if math.isfinite(loss) else None}
+
+
+def search(job, trials, reach):
+    """TPE's best values after each trial. Its first trial is the untuned default."""
+    import optuna
+
+    task, best = job.build(), []
+    names = [group["role"] for group in param_groups(task.new_model(0))] + ["memory"]
+
+    def objective(trial):
+        values = {
+            n: trial.suggest_float(n, math.exp(-reach), math.exp(reach), log=True) for n in names
+        }
+        values["level"] = trial.suggest_float("level", 1e-4, 0.1, log=True)
+        return constant_run(job, values, SEARCH_SEED, "val")["test_loss"] or math.inf
+
+    optuna.logging.set_verbosity("ERROR")
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, multivariate=True))
+    study.enqueue_trial(dict.fromkeys(names, 1.0) | {"level": task.traits.rate})
+    study.optimize(objective, trials, callbacks=[lambda study, _: best.append(study.best_params)])
+    return {"best": best}
+
+
+def runs_of(store, job, seeds, **comparison):
+    return store.fill(plan_runs(job, Comparison(seeds=seeds, **comparison)), cores(), "runs")
+
+
+def sweep(store, job, seeds, guess):
+    """Rates a factor of 2 apart, until the best on validation data has a neighbour on each side."""
+    rates = [guess / 2, guess, guess * 2]
+    while (row := summarise(runs_of(store, job, seeds, methods=("linear",), rates=rates))[0])[
+        "at_edge"
+    ]:
+        rates = sorted([*rates, row["rate"] * (2 if row["rate"] == rates[-1] else 0.5)])
+    return row
+
+
+def measure(name, args):
+    job, folder = Job(task=f"benchmarks.own_tasks:{name}"), args.results / name
+    store, path = Store(folder / "runs.jsonl"), folder / "losses.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    best = sweep(store, job, args.seeds, args.guess)
+    results |= {"title": job.build().name, "rate": best["rate"], "sweep": best["test_losses"]}
+    curves = results.setdefault("curves", {})
+
+    def pilot(checkpoint):
+        theirs = dataclasses.replace(job, checkpoint=checkpoint and str(checkpoint))
+        return [run["test_loss"] for run in runs_of(store, theirs, args.seeds, methods=("pilot",))]
+
+    for variant in args.variants:
+        stops = train(job, folder / variant, VARIANTS[variant], args.marks)
+        curves[variant] = {} if variant == "scratch" else {0: pilot(None)}
+        curves[variant] |= {mark: pilot(checkpoint) for mark, checkpoint in stops}
+    content, trials = fingerprint(job.build(), SEARCH_SEED), args.marks[-1]
+    searches = {
+        digest([content, trials, r]): functools.partial(search, job, trials, r) for r in args.tpe
+    }
+    for reach, found in zip(args.tpe, store.fill(searches, cores(), "searches"), strict=True):
+        curve = curves[f"TPE within e^{reach:g}"] = {}
+        for mark in args.marks:
+            values, seeds = found["best"][mark - 1], range(args.seeds)
+            jobs = {
+                digest([content, values, s]): functools.partial(constant_run, job, values, s)
+                for s in seeds
+            }
+            curve[mark] = [run["test_loss"] for run in store.fill(jobs, cores(), "runs")]
+    path.write_text(json.dumps(results))
+
+
+def cell(losses, others):
+    ratio, interval = paired_ratio(losses, others)
+    return "diverged" if ratio is None else "{:.3f} ({:.3f} to {:.3f})".format(ratio, *interval)
+
+
+def show(folder, drawn):
+    everything = {
+        p.parent.name: json.loads(p.read_text()) for p in sorted(folder.glob("*/losses.json"))
+    }
+    for results in everything.values():
+        print(f"\n{results['title']}: best rate {results['rate']:g}, {len(results['sweep'])} seeds")
+        for label, curve in results["curves"].items():
+            print(f"  {label:18}", *(f"{n}: {cell(x, results['sweep'])}" for n, x in curve.items()))
+            if label.startswith("TPE") and (ours := results["curves"].get("a3c")):
+                print(f"  {'a3c over it':18}", *(f"{n}: {cell(ours[n], curve[n])}" for n in curve))
+    if not (drawn := [everything[name] for name in drawn if name in everything]):
+        return
+    figure, panels = new_figure(len(drawn), 3.2 * len(drawn), 3.4)
+    colours = {"a3c": ACCENT}
+    for panel, results in zip(panels, drawn, strict=True):
+        panel.axhline(1, color="black", linewidth=0.8)
+        for label, curve in results["curves"].items():
+            points = [(int(n), *paired_ratio(x, results["sweep"])) for n, x in curve.items()]
+            x, ratios, intervals = zip(*(point for point in points if point[1]), strict=True)
+            colour = colours.setdefault(label, PALETTE[(len(colours) - 1) % len(PALETTE)])
+            panel.plot(x, ratios, marker="o", markersize=3, color=colour, label=label)
+            panel.fill_between(x, *zip(*intervals, strict=True), color=colour, alpha=0.15, lw=0)
+        panel.set_title(results["title"], fontsize=9)
+        panel.set_xlabel("training runs")
+    panels[0].set_ylabel("test loss over the sweep's best")
+    lines = {line.get_label(): line for panel in panels for line in panel.lines[1:]}
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+    (folder / "curves.png").write_bytes(render(figure, "png"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", help="functions of own_tasks.py")
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=["a3c"])
+    parser.add_argument("--marks", nargs="+", type=int, default=[32, 96, 200], help="episodes")
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--guess", type=float, default=8e-3, help="the rate that a sweep starts at")
+    help = f"search each factor within e^X either way; the controller's bound is {REACH}"
+    parser.add_argument("--tpe", nargs="*", type=float, default=[], metavar="X", help=help)
+    parser.add_argument("--results", type=Path, default=ROOT / "runs/controls")
+    args = parser.parse_args()
+    print(hardware())
+    for name in args.tasks:
+        measure(name, args)
+    show(args.results, ("resnet18", "convnet", "transformer", "fine_tuning"))
+
+
+if __name__ == "__main__":
+    main()
