@@ -70,7 +70,7 @@ def train(
 
 def set_rates(args: Settings, optimizer: Optimizer, link: Reporter) -> None:
     """The curves' steps shrink, so that they average more episodes, whenever the run may end."""
-    settling = (1 + link.board.totals()["updates"] / _SETTLING_UPDATES) ** -0.5
+    settling = (1 + link.board.totals()["updates"] / _SETTLING_UPDATES) ** -0.75
     rates = (args.lr, args.curve_lr * max(settling, _LEAST_SHARE))
     for group, rate in zip(optimizer.param_groups, rates, strict=False):
         group["lr"] = rate * (1 - link.board.progress if args.anneal_lr else 1)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 os.environ.setdefault("LRPILOT_CACHE", os.path.join(tempfile.gettempdir(), "lrpilot-test-cache"))  # noqa: PTH118
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 

@@ -47,7 +47,7 @@ def test_a_file_of_format_1_still_resumes(state):
 
 # Written by: main.py --architecture mlp --max-steps 6 --update-freq 3 --val-size 100
 #     --test-episodes 2 --workers 1 --hidden-size 4 --max-episodes 4
-@pytest.mark.parametrize(("version", "features"), [(1, 29), (2, 31)])
+@pytest.mark.parametrize(("version", "features"), [(1, 29), (2, 31), (3, 50)])
 def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features, tmp_path):
     path = ROOT / f"tests/files/pilot-format-{version}.dat"
     before = checkpoint.load(path)
@@ -57,11 +57,13 @@ def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features
 
     latest = tmp_path / "trained_models/LRPilot-v0.dat"
     checkpoint.save(before, latest)
+    checkpoint.save(before | {"best_score": 99.0}, best := latest.with_suffix(".best.dat"))
     result = run("main.py --load --workers 1 --gpu-ids -1 --max-episodes 8", tmp_path)
     assert result.returncode == 0, result.stderr
     after = checkpoint.load(latest)
     assert after["actor"] == before["actor"]
     assert after["updates"] > before["updates"]
+    assert before["best_score"] * 0.999 <= checkpoint.load(best)["best_score"] < 99  # scored anew
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 """`lrpilot compare`, `report` and `export`."""
 
+import csv
 import json
 import math
 import runpy
 import sys
 
+import own_tasks
 import pytest
 import torch
+from support import lively_checkpoint
 from test_scheduler import Loop
 
-from lrpilot import cli
+from lrpilot import cli, param_groups
 from lrpilot.compare.settings import METHODS
 from lrpilot.compare.summary import mean_and_margin, summarise, table
 
@@ -114,3 +117,45 @@ def test_the_report_is_self_contained_and_names_stay_text(lrpilot, tmp_path):
     assert page.count("<img") == page.count('src="data:') == page.count("src=") == 2
     assert "<b>-4.25</b>" in page
     assert "not a metrics file" in lrpilot("report X_report.html", fails=True)
+
+
+def test_stored_runs_follow_the_data_and_names_stay_text(lrpilot, tmp_path):
+    path, command = tmp_path / "<img>_*x*.csv", "--architecture mlp --steps 5 --seeds 1"
+    for step, kept in ((1, 0), (1, 1), (2, 0)):
+        rows = [f"{i % 2},{i * step % 7},{i % 5}" for i in range(60)]
+        path.write_text("\n".join(["kind,a,b", *rows]))
+        flags = f"--dataset {path.name} --label-column kind --methods default --workers 1"
+        output = lrpilot(f"compare {command} {flags}")
+        assert f"1 runs, {kept} of them done" in output
+    assert "Label: column 1 ('kind')" in output
+    assert (tmp_path / "comparison/table.md").read_text().startswith(r"mlp on &lt;img\>\_\*x\*.csv")
+
+
+def test_compare_on_a_task_of_ones_own_notices_new_code(lrpilot, tmp_path):
+    source = "import own_tasks\nmine = lambda device: own_tasks.changed(steps=5)\n"
+    command = "compare --task job.py:mine --seeds 1 --rates 0.01 --workers 1"
+    (tmp_path / "job.py").write_text(source)
+    assert "12 runs, 0 of them done" in lrpilot(command)
+    assert "12 runs, 12 of them done" in lrpilot(command)
+    (tmp_path / "job.py").write_text(source + "CHANGED = True\n")
+    assert "1 runs, 0 of them done" in lrpilot(f"{command} --methods default")
+
+
+def test_an_exported_schedule_has_the_factors_and_the_momentum(lrpilot, tmp_path):
+    path = lively_checkpoint(tmp_path / "all.dat", "LRPilot-v0", controls="all")
+    for suffix in ("py", "json", "csv"):
+        lrpilot(f"export --task own_tasks:regression --checkpoint {path} --out all.{suffix}")
+    wanted = json.loads((tmp_path / "all.json").read_text())
+    optimizer = torch.optim.Adam(param_groups(own_tasks.network()))
+    scheduler = runpy.run_path("all.py")["make_scheduler"](optimizer)
+    for step, row in enumerate(csv.DictReader((tmp_path / "all.csv").read_text().splitlines())):
+        for group in optimizer.param_groups:
+            factor = wanted["factors"][group["role"]][step]
+            assert group["lr"] == pytest.approx(wanted["rates"][step] * factor)
+            assert (group["betas"][0], factor) == (
+                float(row["momentum"]),
+                float(row[group["role"]]),
+            )
+        optimizer.step()
+        scheduler.step()
+    assert (step, len(set(wanted["momentum"])) > 5) == (29, True)

@@ -1,6 +1,8 @@
 """The task family, its sweeps, and the warm start that is fitted to them."""
 
 import math
+import multiprocessing
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from support import run, settings
 from lrpilot import checkpoint
 from lrpilot.control.rules import LEVEL_FEATURES
 from lrpilot.family.imitate import imitate, informative, level_costs
-from lrpilot.family.library import FIRST_FITTED_SEED
+from lrpilot.family.library import family_sweeps
 from lrpilot.family.sweep import SPACING, Sweep, sweep
 from lrpilot.tasks.family.designs import SHARES, draw_design
 from lrpilot.tasks.family.draw import draw_task
@@ -94,23 +96,33 @@ def test_imitation_heads_for_the_best_level_of_an_unseen_task(sweeps):
     assert actions[-1] < -0.1
 
 
-def test_the_warm_start_reuses_its_sweeps_and_the_trainer_goes_on_from_it(sweeps, tmp_path):
-    kept = tmp_path / f"runs/sweeps/{FIRST_FITTED_SEED + 1}.npz"
-    kept.parent.mkdir(parents=True)
-    np.savez(kept, **vars(sweeps[1]))
-    before, command = kept.read_bytes(), "scripts/warm_start.py --tasks 2 --updates 20"
+def test_sweeps_are_reused_and_the_callers_own_children_live_on(tmp_path):
+    own = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(60,))
+    own.start()
+    try:
+        (first,) = family_sweeps(QUICK_SEEDS[:1], tmp_path)
+        assert own.is_alive()
+    finally:
+        own.kill()
+    stored = (tmp_path / "sweeps.jsonl").read_bytes()
+    np.testing.assert_equal(vars(family_sweeps(QUICK_SEEDS[:1], tmp_path)[0]), vars(first))
+    assert (tmp_path / "sweeps.jsonl").read_bytes() == stored
+
+
+def test_the_trainer_goes_on_from_a_warm_start_with_all_controls(tmp_path):
+    command = "scripts/warm_start.py --tasks 1 --updates 20"
     result = run(command, tmp_path)
     assert result.returncode == 0, result.stderr
-    assert kept.read_bytes() == before
-    assert len(list(kept.parent.glob("*.npz"))) == 2
     latest = tmp_path / "trained_models/LRPilot-v0.dat"
     warm = checkpoint.load(latest)
     assert warm["actor"]["observations"] == len(LEVEL_FEATURES)
     assert "Choose another --save-model-dir" in run(command, tmp_path).stderr
 
-    flags = "--no-family --architecture mlp --update-freq 1 --test-episodes 1 --max-episodes 8"
+    flags = "--controls all --architecture mlp --update-freq 1 --test-episodes 1 --max-episodes 8"
     result = run(f"main.py --load --workers 1 --gpu-ids -1 --lr 1e-9 {flags}", tmp_path)
     assert result.returncode == 0, result.stderr
     after = checkpoint.load(latest)
     assert after["updates"] > 0
-    torch.testing.assert_close(*(state["model"]["actor.head.weight"] for state in (after, warm)))
+    assert (after["settings"]["family"], after["settings"]["noise"]) == (False, "held")
+    heads = [state["model"]["actor.head.weight"][0] for state in (after, warm)]
+    torch.testing.assert_close(*heads)

@@ -66,6 +66,7 @@ def test_the_installed_command_trains_and_tests(source, tmp_path, way):
     }
 
     command, path = site / "bin/lrpilot", {"PYTHONPATH": str(site)}
+    path["PATH"] = f"{command.parent}{os.pathsep}{os.environ['PATH']}"
     budget = ["--workers", "1", "--gpu-ids", "-1", "--max-episodes", "4"]
     output = call([command, "train", *flags, *budget], home, **path)
     assert "on fashion-mini), fine-tuning the shipped controller" in output
@@ -74,3 +75,10 @@ def test_the_installed_command_trains_and_tests(source, tmp_path, way):
     assert f"lrpilot test {best}" in output
     report = call([command, "test", best, "--json", "--num-episodes", "1"], home, **path)
     assert json.loads(report)["val_loss_mean"] > 0
+    assert "Verdict" in output
+    if way == "wheel":
+        shutil.copy(ROOT / "examples/own_task.py", home)
+        task = ["--task", "own_task:task", "--steps", "10", "--overwrite"]
+        assert "Verdict" in call([command, "train", *task, *budget], home, **path)
+        output = call([sys.executable, "own_task.py", best], home, **path)
+        assert float(output.split()[-1]) < 0.8

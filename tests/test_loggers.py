@@ -172,3 +172,14 @@ def test_looking_for_extras_does_not_import_them():
         "sys.exit(len({'tensorboard', 'wandb'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
+
+
+def test_steps_rise_along_each_tensorboard_curve_whatever_order_records_come_in(tmp_path):
+    arrivals = [10, 30, 20, 30, 30, 90]
+    run(
+        tmp_path,
+        [record("episode", steps, reward=i) for i, steps in enumerate(arrivals)],
+        tensorboard=True,
+    )
+    steps, rewards = zip(*read_events(tmp_path)["episode/reward"], strict=True)
+    assert (steps, rewards) == ((10, 30, 31, 32, 33, 90), (0, 1, 2, 3, 4, 5))

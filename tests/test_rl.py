@@ -11,7 +11,7 @@ from support import settings
 
 from environment import create_env, create_vector_env
 from lrpilot.errors import UserError
-from lrpilot.rl.losses import ppo_terms
+from lrpilot.rl.losses import a3c_terms, ppo_terms
 from lrpilot.rl.returns import discounted_returns, gae, group_advantages
 from lrpilot.run.progress import Reporter
 from main import build_model, build_optimizers
@@ -119,13 +119,13 @@ class Recall(gymnasium.Env):
 
     observation_space = spaces.Dict({"x": spaces.Box(-1, 1, (1,)), "time": spaces.Discrete(3)})
 
-    def __init__(self, action_space, show=True, poison=False):
-        self.action_space, self.show, self.poison = action_space, show, poison
+    def __init__(self, action_space, poison=False):
+        self.action_space, self.poison = action_space, poison
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.sign, self.time = self.np_random.choice([-1, 1]), 0
-        return {"x": np.float32([self.sign * self.show]), "time": 0}, {}
+        return {"x": np.float32([self.sign]), "time": 0}, {}
 
     def step(self, action):
         assert self.action_space.contains(action)
@@ -141,7 +141,6 @@ CHOICE, DIAL = spaces.Discrete(2, start=5), spaces.Box(-1, 1, (1, 1))
 for name, options in {
     "Choice": {"action_space": CHOICE},
     "Dial": {"action_space": DIAL},
-    "Blind": {"action_space": CHOICE, "show": False},
     "Poisoned": {"action_space": CHOICE, "poison": True},
     "Switches": {"action_space": spaces.MultiBinary(2)},
 }.items():
@@ -175,8 +174,16 @@ def test_it_learns_a_task_that_needs_memory(name, given):
     assert learn(name, **given)[0] > 0.8
 
 
-def test_negative_control_it_cannot_learn_what_it_is_not_shown():
-    assert abs(learn("Blind")[0]) < 0.3
+def test_negative_control_the_same_run_with_a_flipped_sign_unlearns(monkeypatch):
+    monkeypatch.setattr("train.a3c_terms", lambda p, v, a, t: a3c_terms(p, v, -a, t))
+    assert learn("Choice")[0] < -0.8
+
+
+def test_fresh_noise_is_mirrored_in_pairs():
+    actor, outputs = A3C_MLP(3, spaces.Box(-1, 1, (2,))).actor, torch.ones(4, 2)
+    noise = actor.choose(outputs, np.random.default_rng(0), mirrored=True) - 1
+    np.testing.assert_allclose(noise[1::2], -noise[::2], atol=1e-6)
+    assert abs(noise[0] - noise[2]).min() > 0.01
 
 
 def test_updates_that_are_not_finite_are_dropped_and_counted():

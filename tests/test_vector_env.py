@@ -8,7 +8,9 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import make, make_vec
 
-from lrpilot.envs import DISCRETE, ENV_IDS
+from lrpilot.control.formulations import FORMULATIONS
+from lrpilot.control.rules import DIRECT_FEATURES
+from lrpilot.envs import DISCRETE
 from lrpilot.tasks.tensors import OptimizerSpec
 from lrpilot.trainees.row_optimizer import RowOptimizer
 from lrpilot.trainees.stack import Stack
@@ -17,6 +19,8 @@ from lrpilot.trainees.stack import Stack
 def assert_alike(ours, theirs):
     if isinstance(theirs, dict):
         assert ours.keys() == theirs.keys()
+        if "lr" in theirs:  # far smaller than the tolerance of the rest
+            np.testing.assert_allclose(ours["lr"], theirs["lr"], rtol=1e-6)
         ours, theirs = [ours[key] for key in theirs], list(theirs.values())
     if isinstance(theirs, tuple | list) or getattr(theirs, "dtype", None) == np.dtype(object):
         for pair in zip(ours, theirs, strict=True):
@@ -24,13 +28,15 @@ def assert_alike(ours, theirs):
     elif theirs is not None:
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol=2e-2, atol=2e-2)
+        if ours.shape[-1:] == (len(DIRECT_FEATURES),):
+            np.testing.assert_allclose(ours[..., -1], theirs[..., -1], rtol=1e-6)  # the rate
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 @pytest.mark.parametrize("stack", [True, False])
-@pytest.mark.parametrize("env_id", ENV_IDS)
-def test_equals_single_environments_through_resets(env_id, stack, mode):
-    options = {"max_steps": 4, "augment": True, "initial_lr": 1e-3}
+@pytest.mark.parametrize(("env_id", "controls"), FORMULATIONS)
+def test_equals_single_environments_through_resets(env_id, controls, stack, mode):
+    options = {"max_steps": 4, "augment": True, "initial_lr": 1e-3, "controls": controls}
     if env_id == "LRPilot-v0":
         options["action_range"] = 1.5
     ours = make_vec(3, env_id, stack=stack, autoreset_mode=mode, **options)
@@ -43,6 +49,7 @@ def test_equals_single_environments_through_resets(env_id, stack, mode):
             mask = np.array([False, True, False])
             assert_alike(*(env.reset(options={"reset_mask": mask}) for env in (ours, theirs)))
         actions = theirs.action_space.sample()
+        actions = 0.2 * actions if controls == "all" else actions
         assert_alike(ours.step(actions), theirs.step(actions))
 
 

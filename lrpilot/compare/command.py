@@ -117,6 +117,7 @@ def main() -> None:
     job, comparison = take(Job, given), take(Comparison, given)
     refuse(problems + bad_values(job) + bad_values(comparison))
     forking_context()
+    settings.build_task.cache_clear()  # the files may have changed since an earlier call
     task, plan, out = job.build(), plan_runs(job, comparison), Path(comparison.out)
     identity = {k: v for k, v in vars(job).items() if k not in ("checkpoint", "download")}
     identity["steps"] = task.steps

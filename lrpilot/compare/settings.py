@@ -28,11 +28,11 @@ class Job(TaskOptions):
     device: str = option("cpu", "cpu, cuda or cuda:N")
 
     def build(self) -> Any:
-        return _build(self)
+        return build_task(self)
 
 
 @functools.cache
-def _build(job: Job) -> Any:
+def build_task(job: Job) -> Any:
     device = find_device(job.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)

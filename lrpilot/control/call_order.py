@@ -6,10 +6,11 @@ Nothing is run, so it needs no example input, has no side effects and copes with
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
-from torch import nn
+from torch import Tensor, nn
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")  # a constant may be a ModuleDict's key
 _ONLY_ASKS = ("dtype", "device", "shape", "size", "in_features", "out_features", "training")
@@ -50,7 +51,7 @@ def _used_names(kind: type, method: str, seen: set[str]) -> Iterator[str]:
 
 def parameters_in_use_order(
     module: nn.Module, prefix: str = "", outer: Sequence[str] = ()
-) -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
+) -> Iterator[tuple[str, nn.Module, Tensor]]:
     """The full name, the owner and the tensor of each use. A tied one comes once for each owner."""
     parts = {
         key: part
@@ -69,3 +70,9 @@ def parameters_in_use_order(
             yield from parameters_in_use_order(part, f"{prefix}{key}.", used)
         else:
             yield prefix + key, module, part
+    # An embedding that is multiplied with at the end, as in `x @ self.words.weight.T`.
+    closing = set(itertools.pairwise(used[max(times.values(), default=-1) + 1 :]))
+    for name, table in module.named_modules() if "weight" in used else ():
+        key = name.rpartition(".")[2]
+        if isinstance(table, nn.Embedding) and (key, "weight") in closing and used.count(key) > 1:
+            yield f"{prefix}{name}.again.weight", module, table.weight

@@ -75,7 +75,9 @@ def load_splits(
     classes = tuple(arrays["classes"].tolist())
     summary = _summary({"train": train, "val": val, "test": test}, parts, classes)
     summary += arrays["notes"].item()
-    return Splits(dataset, train, val, test, classes, stats["mean"], stats["std"], summary)
+    return Splits(
+        dataset, train, val, test, classes, stats["mean"], stats["std"], summary, source.stamp
+    )
 
 
 def _find(

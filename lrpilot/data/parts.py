@@ -26,6 +26,7 @@ class Splits:
     mean: np.ndarray  # float32, of train.x in its stored units, one a channel or column
     std: np.ndarray  # likewise, and never 0
     summary: str = ""  # a few lines that say how the files were understood
+    stamp: str = ""  # changes when the files do
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from lrpilot.errors import UserError
 from lrpilot.files import append_lines, read_records
-from lrpilot.run.machine import cores
+from lrpilot.run.machine import threads_each
 from lrpilot.run.processes import become_child, forking_context
 from lrpilot.terminal import StatusLine, clock
 
@@ -22,7 +22,7 @@ class JobPool:
     """Leaving it ends its own processes at once, and no others."""
 
     def __init__(self, workers: int) -> None:
-        settings = (max(1, cores() // workers), dict(os.environ))
+        settings = (threads_each(workers), dict(os.environ))
         self.executor = ProcessPoolExecutor(workers, forking_context(), become_child, settings)
         self.pending: dict[Future, Hashable] = {}
 
@@ -62,7 +62,7 @@ class Store:
         line, began = StatusLine(), time.monotonic()
         if missing:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with JobPool(min(workers, len(missing))) as pool:
+            with JobPool(workers) as pool:
                 for key in missing:
                     pool.submit(key, jobs[key])
                 while pool.pending:

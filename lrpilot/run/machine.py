@@ -23,6 +23,12 @@ def cores() -> int:
     return count
 
 
+def threads_each(processes: int) -> int:
+    """An equal share of the cores, or less if OMP_NUM_THREADS says so."""
+    share, asked = max(1, cores() // processes), os.environ.get("OMP_NUM_THREADS", "")
+    return min(share, int(asked) or share) if asked.isdigit() else share
+
+
 def _free_memory() -> int:
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):

@@ -16,15 +16,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+# No threads for NumPy. PyTorch's wait only briefly before they sleep: when a test runs beside the
+# workers, there are more threads than cores.
+_THREADING = {"OPENBLAS_NUM_THREADS": "1", "GOMP_SPINCOUNT": "10000"}
 # Not lrpilot itself: the server may not find the copy that is running.
 _PRELOADED = ["torch", "torch._dynamo", "torchvision", "gymnasium", "torch.multiprocessing"]
 
 
 @contextlib.contextmanager
 def _inheritance() -> Iterator[None]:
-    """What must hold from a child's first instruction: no Ctrl-C, and no threads for NumPy."""
+    """What must hold from a child's first instruction: no Ctrl-C, and `_THREADING`."""
     multiprocessing.resource_tracker.ensure_running()  # starting it would unblock the signal
-    added = {"OPENBLAS_NUM_THREADS": "1"} if "OPENBLAS_NUM_THREADS" not in os.environ else {}
+    added = {name: value for name, value in _THREADING.items() if name not in os.environ}
     os.environ.update(added)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

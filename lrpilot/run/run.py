@@ -20,7 +20,7 @@ from lrpilot.run.children import Child, Children
 from lrpilot.run.cluster import Cluster, abandon_cluster
 from lrpilot.run.jobs import JobPool
 from lrpilot.run.journal import DIVERGING, Journal
-from lrpilot.run.machine import cores
+from lrpilot.run.machine import threads_each
 from lrpilot.run.merger import Merger, drain
 from lrpilot.run.plan import Plan, spare_path
 from lrpilot.run.progress import Phase, SharedProgress
@@ -64,7 +64,7 @@ class Run:
         self.journal = Journal(args, self.board, stored_settings(args), cluster.leads)
         self.has_verdict = args.env in ENV_IDS and args.verdict_seeds != 0
         self.outcome: str | None = None
-        threads = max(1, cores() // args.workers) if args.env in ENV_IDS else 1
+        threads = threads_each(args.workers) if args.env in ENV_IDS else 1
         self.children = Children(self.board, threads, args.max_restarts, args.hang_timeout)
         self.signal: signal.Signals | None = None
         self.saved_at = time.monotonic()

@@ -125,7 +125,7 @@ class Learning:
         POSITIVE,
     )
     curve_lr: float = option(
-        0.05, "with all controls: the first rate of the actor's curves over time", NOT_NEGATIVE
+        0.07, "with all controls: the first rate of the actor's curves over time", NOT_NEGATIVE
     )
     anneal_lr: bool = option(False, "lower that rate linearly to 0 over the budget")
     gamma: float = option(

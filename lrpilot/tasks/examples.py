@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lrpilot.data import Part, load_splits
+from lrpilot.data import Part, Splits, load_splits
 
 _SHIFTS = 9  # a side; with the flip that makes AUGMENTATIONS ways to show an image
 AUGMENTATIONS = 2 * _SHIFTS * _SHIFTS
@@ -73,7 +73,10 @@ def example_losses(outputs: Tensor, targets: Tensor) -> Tensor:
     return flat.view_as(targets)
 
 
-@functools.lru_cache(maxsize=4)
+_resident: dict[tuple, TaskData] = {}
+_MOST_RESIDENT = 4
+
+
 def resident_data(
     dataset: str,
     data_dir: str | None,
@@ -85,6 +88,14 @@ def resident_data(
 ) -> TaskData:
     """A data set on a device. Every environment of the process gets the same copy."""
     splits = load_splits(dataset, data_dir, download, val_size, label_column, encoding)
+    key = (splits.stamp, dataset, val_size, label_column, encoding, device)
+    _resident[key] = _resident.pop(key, None) or _placed(splits, device)
+    for oldest in list(_resident)[:-_MOST_RESIDENT]:
+        del _resident[oldest]
+    return _resident[key]
+
+
+def _placed(splits: Splits, device: torch.device) -> TaskData:
     shape = (-1,) + (1,) * (splits.train.x.ndim - 2)
     scale = torch.tensor(1 / splits.std, dtype=torch.float32).view(shape).to(device)
     shift = torch.tensor(-splits.mean / splits.std, dtype=torch.float32).view(shape).to(device)
@@ -95,7 +106,7 @@ def resident_data(
 
     parts = place(splits.train), place(splits.val), place(splits.test)
     return TaskData(
-        *parts, len(splits.classes), "" if dataset == "fashion-mini" else splits.summary
+        *parts, len(splits.classes), "" if splits.name == "fashion-mini" else splits.summary
     )
 
 

@@ -1,0 +1,186 @@
+"""A level, factors by role and a momentum: on every trainee, and as something to learn."""
+
+import numpy as np
+import pytest
+import torch
+from own_tasks import changed, points
+from support import make, make_vec, settings
+
+import train
+from environment import create_vector_env
+from lrpilot import checkpoint, param_groups
+from lrpilot.compare.settings import Job
+from lrpilot.control.all_controls import ACTIONS
+from lrpilot.control.controls import ROLES, Controls
+from lrpilot.envs import PILOT
+from lrpilot.envs.batch import EpisodeBatch
+from lrpilot.envs.playing import play
+from lrpilot.rl.held_noise import PARTS, HeldNoise, held_log_probs, spreads
+from lrpilot.rl.returns import episode_advantages, group_advantages
+from lrpilot.run.progress import Reporter
+from lrpilot.run.settings import EXPLORED, env_keywords
+from lrpilot.run.state import restore
+from lrpilot.trainees import graph
+from lrpilot.trainees.own import OwnTrainee
+from lrpilot.trainees.single import Trainee
+from lrpilot.trainees.stack import Stack
+from main import build_model, build_optimizers
+from player_util import Agent
+
+PLAN = [Controls(1e-3 * (1 + i), (0.2, 1, 2, 1, 3 - i / 2, 1, 0.5), 0.8 - i / 8) for i in range(5)]
+
+
+class FrozenLikeAGraph:
+    """As a CUDA graph would, it runs the first step's code, with the first step's plain numbers."""
+
+    def __init__(self, device=None, lane=0):
+        self.step = None
+
+    def anew(self):
+        return FrozenLikeAGraph()
+
+    def run(self, step, batch, values):
+        groups = getattr(step.__self__.optimizer, "param_groups", [])
+        if self.step is None:
+            self.step, self.captured = step, [dict(group) for group in groups]
+        now = [dict(group) for group in groups]
+        for group, then in zip(groups, self.captured, strict=True):
+            group.update(then)
+        loss = self.step(batch, values)
+        for group, later in zip(groups, now, strict=True):
+            group.update(later)
+        return loss
+
+
+class Graphed(Trainee):
+    graph = property(
+        lambda self: self.frozen, lambda self, _: vars(self).update(frozen=FrozenLikeAGraph())
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
+@pytest.mark.parametrize(
+    "path", ["single", "stock", "own", "stacked", "graph", "graph, own momentum"]
+)
+def test_every_trainee_follows_the_controls(path, optimizer):
+    task = Job(architecture="mlp", trainee_optimizer=optimizer, weight_decay=0.1).build()
+    plan = [step._replace(momentum=None) for step in PLAN] if "own momentum" in path else PLAN
+    model = task.new_model(1)
+    stock = task.optimizer.build(param_groups(model), 1.0)
+    for step, batch in zip(plan, task.batches(1), strict=False):
+        for group in stock.param_groups:
+            group["lr"] = step.rate * step.factors[ROLES.index(group["role"])]
+            group["momentum"], group["betas"] = step.momentum or 0.9, (step.momentum or 0.9, 0.999)
+        stock.zero_grad()
+        task.batch_loss(model, batch).backward()
+        stock.step()
+
+    if path == "stacked":
+        trainees, plans = Stack(task, [0, 1]), [[0.1] * 7, plan]
+    else:
+        kind = {"own": OwnTrainee, "graph": Graphed}.get(path.split(",")[0], Trainee)
+        trainees, plans = kind(task, 1, *[False] * (path == "stock")), [plan]
+    trainees.train(plans)
+    weights = trainees.state_dict(len(plans) - 1)
+    torch.testing.assert_close(dict(weights), dict(model.state_dict()), rtol=0, atol=2e-5)
+
+
+def test_lanes_are_all_launched_before_any_is_waited_for(monkeypatch):
+    log = []
+
+    class Stream:
+        def __init__(self, name):
+            self.name = name
+
+        def wait_stream(self, other):
+            log.append(f"{self.name} waits for {other.name}")
+
+        def __enter__(self):
+            log.append(f"on {self.name}")
+
+        def __exit__(self, *error):
+            pass
+
+    monkeypatch.setattr(graph, "lane_stream", lambda device, lane: Stream(lane))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream("main"))
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: stream)
+    jobs = [(0, lambda: "a"), (1, lambda: "b")]
+    assert graph.side_by_side(torch.device("cuda", 0), jobs) == ["a", "b"]
+    launches = ["0 waits for main", "on 0", "1 waits for main", "on 1"]
+    assert log == [*launches, "main waits for 0", "main waits for 1"]
+    for architecture, lanes in (("lenet5", [0, 1]), ("test_envs:with_dropout", [0, 0])):
+        env = make_vec(2, architecture=architecture)
+        env.reset()
+        assert [trainee.lane for trainee, _ in env.unwrapped.batch.trainee_rows.values()] == lanes
+
+
+@pytest.mark.parametrize(
+    ("options", "backs_off"), [({}, False), ({"back_off": True}, True), ({"controls": "all"}, True)]
+)
+def test_the_back_off_acts_within_a_window(options, backs_off):
+    x, y = points(16, 0)
+    task = changed(train=[(x, y)] * 12 + [(x, y + 99)] * 2 + [(x, y)] * 16)
+    env = make(task=task, max_steps=1, initial_lr=1e-3, **options)
+    env.reset(seed=0)
+    env.step(np.zeros(env.action_space.shape))
+    batch = env.unwrapped.batch
+    assert [entry["step"] for entry in batch.episodes[0].driver.history] == [0, 14][: 1 + backs_off]
+    last_rate = batch.trainee_rows[0][0].optimizer.param_groups[0]["lr"]
+    assert last_rate == pytest.approx(1e-3 / 28 / (4 if backs_off else 1))
+
+
+def test_all_controls_start_with_the_shipped_controllers_skill():
+    losses = []
+    for controls in ("level", "all"):
+        args = settings(architecture="mlp", steps=40, controls=controls)
+        restore(checkpoint.load(checkpoint.SHIPPED), model := build_model(args), [])
+        model.actor.refresh()
+        batch = EpisodeBatch(PILOT, 1, "cpu", env_keywords(PILOT, args))
+        losses.append(play(batch, 0, model.actor)["loss"])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_held_noise_is_mirrored_held_and_recovered():
+    args = settings(task=changed(), controls="all", max_steps=8)
+    model, std, rng = build_model(args), spreads(EXPLORED), np.random.default_rng(0)
+    assert set(PARTS) == set(EXPLORED)
+    player = Agent(
+        model.actor, create_vector_env(PILOT, args, 1, "cpu", True), rng, held=HeldNoise(std, rng)
+    )
+    rollout = player.play_group(0, 4, 8)
+    outputs = model.actor.unroll(rollout.inputs, tuple(rollout.state), rollout.fresh)[0][:-1]
+    shifts = rollout.choices - outputs
+    torch.testing.assert_close(shifts[:, ::2], -shifts[:, 1::2])
+    by_role = shifts[:, :, ACTIONS.index("input") :]
+    torch.testing.assert_close(by_role, by_role[:1].expand_as(by_role))
+    assert by_role[0, 0].norm() > 0.1 < (by_role[0, 0] - by_role[0, 2]).norm()
+    log_probs = held_log_probs(model.actor.shapes(rollout.inputs[:-1]), shifts, rollout.valid, std)
+    assert log_probs.tolist() == pytest.approx([-(std > 0).sum().item() / 2] * 4, rel=1e-2)
+
+
+def learned_ratio(**given):
+    """The loss after training from scratch, over that before."""
+    task = changed(train=[points(32, seed) for seed in range(15)], steps=15)
+    args = settings(task=task, from_scratch=True, max_steps=3, initial_lr=3e-3, **given)
+    model, batch = build_model(args), EpisodeBatch(PILOT, 1, "cpu", env_keywords(PILOT, args))
+    before = [play(batch, seed, model.actor)["loss"] for seed in range(4)]
+    train.train(0, args, model, build_optimizers(args, model)[0], Reporter.alone(args))
+    model.actor.refresh()
+    return sum(play(batch, seed, model.actor)["loss"] for seed in range(4)) / sum(before)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"controls": "all", "max_episodes": 40},
+        {"controls": "all", "max_episodes": 40, "algo": "ppo"},
+        {"controls": "level", "max_episodes": 80, "lr": 3e-3},
+    ],
+    ids=["default", "ppo", "fresh noise"],
+)
+def test_the_grouped_update_learns_and_a_flipped_sign_does_not(given, sign, monkeypatch):
+    monkeypatch.setattr(train, "episode_advantages", lambda *a: sign * episode_advantages(*a))
+    monkeypatch.setattr(train, "group_advantages", lambda *a: sign * group_advantages(*a))
+    ratio = learned_ratio(**given)
+    assert ratio < 0.7 if sign > 0 else ratio > 1

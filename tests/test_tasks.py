@@ -1,0 +1,166 @@
+"""`lrpilot.Task` in the environments, and the same controller in a plain loop."""
+
+import random
+
+import gymnasium
+import numpy as np
+import own_tasks
+import pytest
+import torch
+from own_tasks import changed, network, points
+from support import lively_checkpoint
+from torch import nn
+
+from lrpilot import checkpoint
+from lrpilot.compare.runner import train
+from lrpilot.compare.settings import Job
+from lrpilot.control.driver import replay
+from lrpilot.envs import DISCRETE, PILOT
+from lrpilot.envs.batch import EpisodeBatch
+from lrpilot.errors import UserError
+from lrpilot.scheduler import controls_of
+from lrpilot.tasks.fingerprint import fingerprint
+
+KINDS = ["regression", "nesterov", "negative", "with_workers", "streams", "hugging_face"]
+
+
+def episode(env, seed):
+    first, total = env.reset(seed=seed)[1]["val_loss"], 0.0
+    for _ in range(5):
+        _, reward, terminated, _, info = env.step(np.zeros(1))
+        total += reward
+    assert terminated
+    return first, info["val_loss"], total
+
+
+def global_states():
+    return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_trains_and_a_seed_fixes_everything(kind):
+    options = {"task": f"own_tasks:{kind}", "max_steps": 5, "initial_lr": 0.02}
+    env = gymnasium.make(PILOT, val_freq=5, **options)
+    before = global_states()
+    first, other, again = (episode(env, seed) for seed in (3, 4, 3))
+    assert global_states() == before
+    assert first == again != other
+    assert first[1] < first[0]
+    assert first[2] > 0
+    assert env.unwrapped.batch.trainee_rows[0][0].model.training
+    assert episode(gymnasium.make(PILOT, val_freq=2, **options), 3)[1] == first[1]
+
+
+def test_slots_of_a_vector_share_loaders_and_still_equal_single_environments():
+    options = {"task": own_tasks.regression("cpu"), "max_steps": 5, "initial_lr": 0.02}
+    vector = gymnasium.make_vec(PILOT, 2, **options)
+    vector.reset(seed=3)
+    losses = [vector.step(np.zeros((2, 1)))[4]["val_loss"] for _ in range(5)][-1]
+    assert losses.tolist() == [episode(gymnasium.make(PILOT, **options), s)[1] for s in (3, 4)]
+
+
+def test_steps_set_the_length_and_the_direct_rule_sees_predictions():
+    for options in ({"task": own_tasks.regression}, {"architecture": "mlp"}):
+        env = gymnasium.make(DISCRETE, steps=7, max_steps=2, initial_lr=0.01, **options)
+        env.reset(seed=0)
+        observation, _, _, truncated, _ = [env.step(2) for _ in range(2)][-1]
+        optimizer = env.unwrapped.batch.trainee_rows[0][0].optimizer
+        assert truncated
+        assert int(optimizer.state_dict()["state"][0]["step"]) == 7
+    assert observation[3] > 0
+
+
+def test_the_held_out_loss_is_a_mean_over_examples():
+    task = own_tasks.regression("cpu")
+    model, (x, y) = task.new_model(0), points(100, 1)
+    model[1].eval()
+    loss = task.score(model, "val").loss
+    assert (model.training, model[1].training) == (True, False)
+    assert loss == pytest.approx((model.eval()(x) - y).square().mean().item())
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"task": "own_tasks:regression"},
+        {"task": "own_tasks:nesterov"},
+        {"architecture": "mlp", "steps": 40, "val_size": 100},
+        {"architecture": "lenet5", "steps": 20, "val_size": 100, "trainee_optimizer": "sgd"},
+    ],
+)
+def test_all_controls_are_the_same_in_a_plain_loop(source, tmp_path):
+    options = {"controls": "all", "max_steps": 6, "initial_lr": 1e-3, "action_range": 2.0}
+    path = lively_checkpoint(tmp_path / "c.dat", PILOT, **options)
+    actor, batch = (
+        checkpoint.actor_of(checkpoint.load(path)),
+        EpisodeBatch(PILOT, 1, "cpu", source | options),
+    )
+    batch.reset({0: np.random.default_rng(0)}, {0: 5})
+    ours, memory = batch.episodes[0], actor.initial_state(1)
+    while not ours.done:
+        action, memory = actor.act(ours.observation[None], memory)
+        batch.step({0: action[0]})
+
+    job = Job(checkpoint=str(path), **source)
+    model, method, _, _ = train(job, job.build(), "pilot", 1e-3, 5)
+    tables = [
+        [[step.rate, *step.factors, step.momentum] for step in steps]
+        for steps in (replay(ours.driver), controls_of(method.scheduler.state_dict()))
+    ]
+    assert np.ptp(tables[0], axis=0)[1:].min() > 0.01
+    np.testing.assert_allclose(*tables, rtol=5e-3)
+    assert job.build().score(model, "val").loss == pytest.approx(ours.val_loss, rel=5e-3)
+
+
+SHARED = network()
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"model": SHARED}, "model is a Sequential; give a function"),
+        ({"model": lambda: SHARED}, "share weights.*deepcopy"),
+        ({"model": lambda: None}, "returned NoneType"),
+        ({"model": lambda: network().requires_grad_(False)}, "Unfreeze"),
+        ({"loss": nn.MSELoss()}, "loss is a MSELoss; give a function"),
+        ({"loss": lambda model, batch: model(batch)}, r"loss\(model, batch\) fails at test_tasks"),
+        ({"loss": lambda model, batch: model(batch[0])}, r"shape \(16, 1\). Return its mean"),
+        ({"loss": lambda model, batch: model(batch[0]).sum().item()}, "returned a float"),
+        ({"loss": lambda model, batch: model(batch[0]).sum().detach()}, "no gradient"),
+        ({"loss": lambda model, batch: model(batch[0]).sum() * torch.nan}, "nan before any"),
+        ({"optimizer": torch.optim.SGD(SHARED.parameters())}, "optimizer is a SGD"),
+        ({"optimizer": lambda groups: torch.optim.SGD(SHARED.parameters())}, "other weights"),
+        ({"train": iter([points(4, 0)])}, "train is an iterator"),
+        ({"train": []}, "train yields no batches"),
+        ({"val": [(torch.ones(2, 3), torch.ones(2, 1))]}, "val fails"),
+        ({"steps": 0, "clip": -1}, "(?s)steps is 0.*clip is -1"),
+    ],
+)
+def test_a_mistake_gets_one_message(parts, message):
+    with pytest.raises(UserError, match=message):
+        gymnasium.make(PILOT, task=lambda: changed(**parts))
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ("own_tasks", "Write module:function"),
+        ("own_tasks:absent", "no function 'absent'"),
+        ("own_tasks:network", "must return a lrpilot.Task, not a Sequential"),
+    ],
+)
+def test_a_wrong_name_gets_one_message(task, message):
+    with pytest.raises(UserError, match=message):
+        gymnasium.make(PILOT, task=task)
+
+
+def test_the_fingerprint_follows_the_content():
+    others = [
+        {"val": [points(100, 2)]},
+        {"train": [points(16, 2)]},
+        {"clip": 2.0},
+        {"optimizer": torch.optim.Adam},
+        {"model": lambda: nn.Linear(8, 1)},
+    ]
+    assert fingerprint(changed(), 0) == fingerprint(changed(), 0)
+    assert len({fingerprint(changed(**parts), 0) for parts in ({}, *others)}) == 6

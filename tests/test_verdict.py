@@ -1,0 +1,195 @@
+"""How a run on a learning-rate environment starts and ends."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+import torch
+from support import (
+    ROOT,
+    TINY_FLAGS,
+    Trainer,
+    lively_checkpoint,
+    read_records,
+    run,
+    settings,
+    wait_for,
+)
+
+from lrpilot import checkpoint
+from lrpilot.errors import UserError
+from lrpilot.run import verdict
+from lrpilot.run.cluster import Cluster
+from lrpilot.run.plan import Plan, plan_run
+from lrpilot.run.progress import Reporter
+from lrpilot.run.settings import inherited, resolve
+from lrpilot.run.start import load_start, take_over_files
+from main import build_model
+
+LATEST, BEST = "trained_models/LRPilot-v0.dat", "trained_models/LRPilot-v0.best.dat"
+TASKS = ROOT / "tests/own_tasks.py"
+ONE = "--workers 1 --gpu-ids -1"
+
+
+def planned(**given):
+    with contextlib.ExitStack() as held:
+        return plan_run({"workers": 1, "gpu_ids": (-1,), **given}, Cluster(), held)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_run_on_ones_own_task_ends_with_a_verdict_that_the_test_script_repeats(folder):
+    task = f"--task {TASKS}:with_workers"
+    result = run(f"main.py {task} {ONE} --from-scratch --max-steps 3 --max-episodes 24", folder)
+    assert result.returncode == 0, result.stderr
+    (record,) = read_records(folder, "verdict")
+    assert record["trained"] < 0.9 * record["start"]
+    assert record["start"] == pytest.approx(record["default"], rel=0.2)
+    assert record["outcome"] == "better"
+    assert "Training helped" in result.stdout
+    assert not read_records(folder, "event")
+
+    assert "asks to import" in run(f"test.py {BEST}", folder).stderr
+    flags = f"{task} --json --seed {verdict.FIRST_SEED} --num-episodes {record['seeds']}"
+    report = json.loads(run(f"test.py {BEST} {flags}", folder).stdout)
+    assert report["default"] == pytest.approx(record["default"])
+    assert report["val_loss_mean"] == pytest.approx(record["trained"])
+
+    (draw,) = [line.split(None, 1)[1] for line in result.stdout.splitlines() if "  draw" in line]
+    subprocess.run(draw, shell=True, check=True, env=os.environ | {"PYTHONPATH": ""})
+    page = (folder / "logs/LRPilot-v0_report.html").read_text()
+    assert all(words in page for words in ("Training helped", "Rates chosen", "Factors by role"))
+
+
+def test_episodes_that_all_diverge_fail_the_run(folder):
+    result = run(f"main.py {TINY_FLAGS} {ONE} --architecture {TASKS}:always_nan", folder)
+    assert result.returncode == 1
+    assert "Every episode diverged" in result.stdout
+    assert "PilotLR(" not in result.stdout
+    assert not (folder / BEST).exists()
+
+
+def test_a_budget_that_ends_before_the_first_update_offers_nothing(folder):
+    result = run(f"main.py {TINY_FLAGS} {ONE} --max-time 0.1", folder)
+    assert "Nothing was trained" in result.stdout
+    assert "PilotLR(" not in result.stdout
+    assert [record["outcome"] for record in read_records(folder, "verdict")] == ["untrained"]
+    assert not (folder / BEST).exists()
+
+
+def test_ctrl_c_ends_an_endless_run_and_a_second_skips_the_verdict(folder):
+    with Trainer(f"{TINY_FLAGS} {ONE} --max-time inf --verdict-seeds 5000", folder) as trainer:
+        trainer.wait_for_updates([0])
+        os.killpg(trainer.process.pid, signal.SIGINT)
+        wait_for(lambda: "Ctrl-C skips" in trainer.output)
+        os.killpg(trainer.process.pid, signal.SIGINT)
+        assert trainer.process.wait(30) == 0
+    assert "No verdict" in trainer.output
+    assert "Traceback" not in trainer.output
+    assert checkpoint.load(folder / LATEST)["updates"] > 0
+
+
+@pytest.mark.parametrize(
+    ("trained", "outcome"),
+    [
+        ([0.9, 1.81, 2.69], "better"),
+        ([0.9, 2.1, 2.8], "unclear"),
+        ([1.1, 2.21, 3.29], "worse"),
+        ([0.5, 1.0, None], "worse"),
+        ([-1.0, 0.01, 1.02], "better"),
+    ],
+)
+def test_only_a_whole_interval_counts(trained, outcome):
+    start = [1.0, 2.0, 3.0]
+    assert (
+        verdict.judged({"trained": trained, "start": start, "default": start})["outcome"] == outcome
+    )
+
+
+def test_the_time_left_counts_what_is_under_way_and_what_is_kept_for_the_verdict(monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    link = Reporter.alone(settings(max_episodes=4, max_time=100))
+    link.board.beats[0] = 200
+    link.beat()
+    assert link.board.beats[0] == 200  # the allowance for starting lasts until a decision
+    for share in (0.0, 0.25, 0.5):
+        link.decided(share)
+        now[0] += 5
+    link.beat()
+    assert link.board.beats[0] == now[0]
+    assert link.board.training_left(1) == pytest.approx(3.5 * 20)
+    link.board.reserve(70)
+    assert (link.board.training_left(1), link.board.progress) == (15, 0.5)
+
+
+def test_a_flag_that_is_given_wins_over_what_is_inherited():
+    shipped = checkpoint.load(checkpoint.SHIPPED)
+    assert inherited(shipped, {})["family"]
+    for given in ({"architecture": "lenet5"}, {"batch_size": 32}, {"task": "a:b"}):
+        assert not settings(**inherited(shipped, given) | given).family
+    own = {"settings": shipped["settings"] | {"task": "a:b", "steps": 9}}
+    assert not {"task", "steps"} & set(inherited(own, {"dataset": "mnist", "update_freq": 2}))
+
+
+def test_controls_are_all_for_a_new_run_and_the_checkpoints_own_on_load(folder):
+    assert (planned().args.controls, planned().args.noise) == ("all", "held")
+    assert (planned().args.steps, planned(max_time=9).args.steps) == (60, None)
+    checkpoint.save(checkpoint.load(ROOT / "tests/files/pilot-format-2.dat"), folder / LATEST)
+    assert (planned(load=True).args.controls, planned(load=True).args.noise) == ("level", "fresh")
+    lively_checkpoint(folder / LATEST, "LRPilot-v0", controls="all")
+    assert "checkpoint has all" in planned(load=True, controls="level").problems[0]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_statistics_alone_come_from_any_format_and_the_weights_are_new(folder, version):
+    stored = checkpoint.load(ROOT / f"tests/files/pilot-format-{version}.dat")
+    checkpoint.save(stored, folder / LATEST)
+    plan = planned(load_rms_data=True, overwrite=True, architecture="mlp")
+    model = build_model(plan.args)
+    assert load_start(plan, model, [], None) == "from scratch"
+    ours, theirs = model.actor.normaliser.pooled(), checkpoint.actor_of(stored).normaliser.pooled()
+    torch.testing.assert_close(ours[:, : theirs.shape[1]], theirs)
+    with pytest.raises(UserError, match="other observations"):
+        load_start(
+            Plan(plan.args, loaded=checkpoint.load(ROOT / "tests/files/checkpoint-format-1.dat")),
+            model,
+            [],
+            None,
+        )
+
+
+def test_nothing_goes_before_its_replacement_and_a_damaged_best_is_set_aside(folder):
+    state = checkpoint.load(lively_checkpoint(folder / LATEST, "LRPilot-v0"))
+    (folder / BEST).write_bytes(b"PK damaged")
+    (blocked := folder / "trained_models/.LRPilot-v0.dat.part").mkdir()  # now no save succeeds
+    board = Reporter.alone(settings()).board
+    with pytest.raises(UserError, match="earlier file is intact"):
+        take_over_files(settings(overwrite=True), state, board)
+    blocked.rmdir()
+    (note,) = take_over_files(settings(load=True), state, board)
+    assert f"set aside as {BEST}.damaged" in note
+    assert (folder / f"{BEST}.damaged").read_bytes() == b"PK damaged"
+
+
+@pytest.mark.parametrize("requeues", ["", "1"])
+def test_one_machine_with_an_old_rendezvous_id_is_a_new_run(folder, monkeypatch, requeues):
+    state = checkpoint.load(lively_checkpoint(folder / LATEST, "LRPilot-v0"))
+    checkpoint.save(state | {"unfinished_job": "X", "agents": ["an earlier one"]}, folder / LATEST)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "X")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", requeues)
+    assert planned().restarted == bool(requeues)
+
+
+def test_absurd_values_are_refused_by_flag():
+    given = {"hidden_size": 10**6, "batch_size": 10**9, "workers": 5000, "num_envs": 10**7}
+    given |= {"target_score": float("nan"), "steps": 10**12, "verdict_seeds": 1}
+    named = {problem.split()[0] for problem in resolve(given)[1]}
+    assert named == {"--" + name.replace("_", "-") for name in given}
