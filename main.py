@@ -36,9 +36,10 @@ def build_model(
     from model import MODELS
 
     with trainer_modules_kept(), create_env(args.env, args) as env:
-        (inputs,), actions = env.observation_space.shape or (), env.action_space
+        shape, actions = env.observation_space.shape or (), env.action_space
         if notes is not None and args.env in ENV_IDS:
             notes += [note for task in env.unwrapped.batch.tasks.values() for note in task.notes]  # type: ignore[attr-defined]
+    inputs: Any = shape if len(shape) > 1 else shape[0]
     if loaded is not None and args.controls == "level":
         inputs = inputs_read(args.env, inputs, loaded["actor"]["observations"])
     torch.manual_seed(args.seed)

@@ -1,11 +1,14 @@
 """The actor-critics: the package's actor, and the critic that only training needs."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from lrpilot.checkpoint import action_shape
 from lrpilot.control.actor import Actor, ActorSpec, mlp_encoder
 from lrpilot.control.stats import RunningStats
 from lrpilot.rl.held_noise import held_log_probs
@@ -25,6 +28,7 @@ class ActorCritic(nn.Module):
     """The critic's values are in standard deviations of `returns`, so no reward scale is tuned.
 
     It reads the LSTM's memory but does not train it: value errors would swamp the policy's signal.
+    Pixels are the exception, where the values help the encoder to learn to see.
     `writers` is the number of processes that will update the running statistics.
     """
 
@@ -33,28 +37,29 @@ class ActorCritic(nn.Module):
 
     def __init__(
         self,
-        num_inputs: int,
+        num_inputs: int | Sequence[int],
         action_space: spaces.Space,
         hidden_size: int = 64,
         writers: int = 1,
         curves_at: int | None = None,
     ) -> None:
+        """`num_inputs` is a vector's length, or an image's channels, height and width."""
         super().__init__()
-        if isinstance(action_space, spaces.Box):
-            low, high = action_space.low.ravel().tolist(), action_space.high.ravel().tolist()
-            spec = ActorSpec(self.encoder, num_inputs, len(low), hidden_size, low, high, curves_at)
-        else:
-            assert isinstance(action_space, spaces.Discrete)
-            spec = ActorSpec(self.encoder, num_inputs, int(action_space.n), hidden_size)
+        image = list(num_inputs) if isinstance(num_inputs, Sequence) else None
+        size, shape = int(np.prod(num_inputs)), action_shape(action_space)
+        spec = ActorSpec(
+            self.encoder, size, hidden_size=hidden_size, curves_at=curves_at, image=image, **shape
+        )
         self.actor = Actor(spec, writers)
-        self.critic = mlp_encoder(num_inputs + hidden_size, hidden_size)
+        self.critic = mlp_encoder(hidden_size if image else size + hidden_size, hidden_size)
         self.critic.append(nn.Linear(hidden_size, 1))
         self.returns = RunningStats(1, writers)
 
     def forward(self, rollout: Rollout) -> Replay:
         state = (rollout.state[0], rollout.state[1])
         outputs, memory = self.actor.unroll(rollout.inputs, state, rollout.fresh)
-        values = self.critic(torch.cat([rollout.inputs, memory.detach()], dim=2))[..., 0]
+        seen = memory if self.actor.spec.image else torch.cat([rollout.inputs, memory.detach()], 2)
+        values = self.critic(seen)[..., 0]
         log_probs, entropy = self.actor.log_prob_and_entropy(outputs[:-1], rollout.choices)
         effort = outputs[:-1].square().mean(dim=2) * (not self.actor.discrete)
         if self.held_std is not None:  # an episode is one choice, which each of its steps carries
@@ -81,7 +86,7 @@ class A3C_MLP(ActorCritic):
 
 
 class A3C_CONV(ActorCritic):
-    """Convolutions along the observation before the LSTM."""
+    """Convolutions along a vector, or over an image, before the LSTM."""
 
     encoder = "CONV"
 

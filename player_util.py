@@ -48,7 +48,7 @@ class Agent:
     def take_observations(self) -> np.ndarray:
         """The raw observations that were acted on while exploring, since the last call."""
         seen, self.seen = self.seen, []
-        return self.actor.own_features(np.concatenate(seen))
+        return self.actor.for_statistics(np.concatenate(seen))
 
     def collect(self, steps: int, whole_episodes: bool = False) -> Rollout | None:
         """Up to `steps` steps; None if there was none.
@@ -59,6 +59,8 @@ class Agent:
         records: list[tuple[np.ndarray, ...]] = []
         while True:
             inputs.append(self.actor.normalise(self.observations))
+            if self.rng is None and self.actor.spec.image:  # nothing will learn from these pixels
+                inputs[:] = inputs[-1:]
             fresh.append(self.fresh)
             done = len(records) == steps or (whole_episodes and self.over.all())
             if done or not self.keep_going():

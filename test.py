@@ -6,14 +6,18 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.error import DependencyNotInstalled
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import RenderCollection
 from setproctitle import setproctitle
 from torch.optim import Optimizer
 
-from environment import create_vector_env, use_device
+from environment import create_env, create_vector_env, use_device
 from lrpilot import checkpoint
 from lrpilot.control.actor import Actor
 from lrpilot.envs import ENV_IDS
@@ -21,10 +25,11 @@ from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
 from lrpilot.envs.playing import plain_batch, play
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take, up_to
+from lrpilot.files import write_atomically
 from lrpilot.flags import FlagParser
 from lrpilot.run.machine import gpu_problems
 from lrpilot.run.progress import Phase, Reporter
-from lrpilot.run.settings import Settings, inherited, resolve
+from lrpilot.run.settings import OTHER_KEYWORDS, OtherEnvs, Settings, inherited, resolve
 from lrpilot.run.state import snapshot
 from lrpilot.run.verdict import DEFAULT_WORDS, against, loss_line, mean_loss
 from lrpilot.tasks.options import overruled
@@ -34,6 +39,7 @@ from player_util import Agent
 # The best checkpoint is chosen on seeds from here up. `test.py` starts from 0, so it sees others.
 SELECTION_SEED = 1_000_000
 LONGEST_EPISODE = 100_000
+_LONGEST_VIDEO = 3000  # frames, which are held in memory
 _EPISODES_A_TEST_EPISODE = 25  # so that by default the workers keep nearly all of the machine
 
 
@@ -136,6 +142,32 @@ class Evaluation:
     json: bool = option(False, "print the result as JSON", action="store_true")
     gpu_ids: tuple[int, ...] = option((-1,), "the GPU to use; -1 is the CPU", nargs="+")
     env: str | None = option(None, "the Gymnasium id (default: the checkpoint's)")
+    video: str | None = option(
+        None,
+        "also record the first episode in this file",
+        (lambda name: name.endswith((".mp4", ".gif")), "an .mp4 or a .gif file"),
+        metavar="FILE",
+    )
+
+
+def record(actor: Actor, args: Settings, seed: int, path: Path) -> None:
+    if args.env in ENV_IDS:
+        raise UserError(f"{args.env} draws no picture. For its rates, use `lrpilot report`.")
+    if not (find_spec("imageio") and find_spec("imageio_ffmpeg")):
+        raise UserError('--video needs imageio: run pip install ".[video]" in the checkout.')
+    import imageio.v3
+
+    with create_env(args.env, args, render_mode="rgb_array") as env:
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise UserError(f"{args.env} has no rgb_array render mode. Leave out --video.")
+        filmed, fps = RenderCollection(env), env.metadata.get("render_fps", 30)
+        try:
+            Agent(actor, SyncVectorEnv([lambda: filmed])).play([seed], _LONGEST_VIDEO)
+        except DependencyNotInstalled as error:
+            raise UserError(f"{args.env} cannot draw itself: {error}") from error
+        frames: Any = filmed.render()
+    pace = {"duration": 1000 / fps} if path.suffix == ".gif" else {"fps": fps}
+    write_atomically(path, imageio.v3.imwrite("<bytes>", frames, extension=path.suffix, **pace))
 
 
 def main() -> None:
@@ -144,6 +176,7 @@ def main() -> None:
         "except for the flags that are given.",
         Evaluation,
         EnvOptions,
+        OtherEnvs,
     )
     parser.add_positional("checkpoint", "a .dat file that the trainer wrote")
     given, problems = parser.read()
@@ -151,11 +184,15 @@ def main() -> None:
     own = take(Evaluation, given)
     refuse(problems + bad_values(own) + gpu_problems(own.gpu_ids))
     state = checkpoint.load(path)
-    flags = {key: value for key, value in given.items() if key in (*ENV_KEYWORDS, "env")}
+    flags = {
+        key: value for key, value in given.items() if key in (*ENV_KEYWORDS, *OTHER_KEYWORDS, "env")
+    }
     args, problems = resolve(inherited(state, flags) | flags | {"gpu_ids": own.gpu_ids})
     refuse(problems)
     actor, env = checkpoint.actor_of(state), evaluation_env(args, own.num_episodes)
     checkpoint.check_fits(actor.spec, env, path)
+    if own.video:
+        record(actor, args, own.seed, Path(own.video))
     result = evaluate(actor, env, seeds := range(own.seed, own.seed + own.num_episodes))
     env.close()
     assert result is not None

@@ -1,12 +1,14 @@
 """The checkpoint file: one dict of plain values and tensors. docs/checkpoints.md lists the keys."""
 
 import io
+import math
 import os
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from lrpilot.control.actor import Actor, ActorSpec
@@ -105,12 +107,26 @@ def inputs_read(env_id: str | None, offered: int, stored: int | None) -> int:
     return _FORMAT_1_FEATURES if (env_id, stored) == (PILOT, _FORMAT_1_FEATURES) else offered
 
 
+def action_shape(space: spaces.Space) -> dict[str, Any]:
+    """The fields of `ActorSpec` that an action space decides."""
+    if isinstance(space, spaces.Box):
+        low, high = space.low.ravel().tolist(), space.high.ravel().tolist()
+        return {"actions": len(low), "low": low, "high": high}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"actions": int(space.nvec.sum()), "parts": space.nvec.tolist()}
+    assert isinstance(space, spaces.Discrete)
+    return {"actions": int(space.n)}
+
+
 def check_fits(spec: ActorSpec, env: VectorEnv, path: str | os.PathLike) -> None:
-    action = env.single_action_space
-    size = getattr(action, "n", None) or (action.shape or ())[0]
-    (offered,) = env.single_observation_space.shape or ()
+    shape, offered = (
+        action_shape(env.single_action_space),
+        math.prod(env.single_observation_space.shape or ()),
+    )
     inputs = inputs_read(env.spec.id if env.spec else None, offered, spec.observations)
-    if (inputs, size, hasattr(action, "n")) != (spec.observations, spec.actions, spec.low is None):
+    theirs = (inputs, shape["actions"], "low" in shape, shape.get("parts"))
+    if theirs != (spec.observations, spec.actions, spec.low is not None, spec.parts):
         raise UserError(
-            f"{path} was trained on other observations or actions. Leave out --env and --controls."
+            f"{path} was trained on other observations or actions. Leave out the flags that "
+            "change them, such as --env, --controls and --stack-frames."
         )

@@ -17,8 +17,9 @@ from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play
 from lrpilot.rl.held_noise import PARTS, HeldNoise, held_log_probs, spreads
 from lrpilot.rl.returns import episode_advantages, group_advantages
+from lrpilot.run.options import EXPLORED
 from lrpilot.run.progress import Reporter
-from lrpilot.run.settings import EXPLORED, env_keywords
+from lrpilot.run.settings import env_keywords
 from lrpilot.run.state import restore
 from lrpilot.trainees import graph
 from lrpilot.trainees.own import OwnTrainee

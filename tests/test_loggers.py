@@ -89,7 +89,7 @@ def test_event_files_hold_the_finite_numbers(tmp_path):
     assert run(tmp_path, RECORDS) == []
     events = read_events(tmp_path)
     assert set(events) == TAGS
-    assert events["episode/reward"] == [(10, -1.0), (10, -2.0)]
+    assert events["episode/reward"] == [(10, -1.0), (11, -2.0)]
     assert events["update/loss"] == [(20, 0.25)]
 
 

@@ -16,6 +16,7 @@ from lrpilot.renamed import formerly
 MIN_STD = 1.001 / math.sqrt(2 * math.pi * math.e)
 _CLIP = 6.0
 CURVES = 3
+_PIXEL_STRIDE = 7
 _FUSED_FROM = 5  # steps; a shorter stretch is quicker one call at a time
 
 State = tuple[Tensor, Tensor]
@@ -36,10 +37,13 @@ class ActorSpec:
     low: list[float] | None = None
     high: list[float] | None = None
     curves_at: int | None = None
+    image: list[int] | None = None  # channels, height and width, where it observes pixels
+    parts: list[int] | None = None  # the sizes of a discrete action's independent choices
 
     def stored(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        return {key: fields[key] for key in fields if key != "curves_at" or self.curves_at}
+        optional = ("curves_at", "image", "parts")
+        return {key: value for key, value in fields.items() if value or key not in optional}
 
 
 def _linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -67,6 +71,24 @@ def conv_encoder(inputs: int, width: int) -> nn.Sequential:
     )
 
 
+def image_encoder(shape: list[int], width: int) -> nn.Sequential:
+    """Convolutions that halve the image until it is small."""
+    channels, *sides = shape
+    layers: list[nn.Module] = [nn.Unflatten(1, tuple(shape))]
+    while len(layers) == 1 or max(sides) > 6:
+        stride = 4 if min(sides) >= 64 else 2 if max(sides) > 6 else 1
+        inputs, channels = channels, 16 if len(layers) == 1 else 32
+        layers += [
+            nn.Conv2d(inputs, channels, max(3, 2 * stride - 1), stride, max(1, stride - 1)),
+            nn.ReLU(),
+        ]
+        sides = [math.ceil(side / stride) for side in sides]
+    flat = channels * math.prod(sides)
+    return nn.Sequential(
+        *layers, nn.Flatten(), _linear(flat, width), nn.LayerNorm(width), nn.Tanh()
+    )
+
+
 @formerly(judge="log_prob_and_entropy", known="own_features")
 class Actor(nn.Module):
     """Normalised observation -> encoder -> LSTM -> logits, or the mean of a Gaussian."""
@@ -74,9 +96,13 @@ class Actor(nn.Module):
     def __init__(self, spec: ActorSpec, writers: int = 1) -> None:
         super().__init__()
         self.spec, self.discrete, width = spec, spec.low is None, spec.hidden_size
-        self.normaliser = RunningStats(spec.curves_at or spec.observations, writers)
-        self.encoder = {"MLP": mlp_encoder, "CONV": conv_encoder}[spec.model](
-            spec.observations, width
+        # All pixels share one mean and spread, as all share a convolution's weights.
+        self.normaliser = RunningStats(
+            1 if spec.image else spec.curves_at or spec.observations, writers
+        )
+        flat = {"MLP": mlp_encoder, "CONV": conv_encoder}[spec.model]
+        self.encoder = (
+            image_encoder(spec.image, width) if spec.image else flat(spec.observations, width)
         )
         self.lstm = nn.LSTMCell(width, width)
         # The head also sees the encoding, so that a reflex need not be learned through the gates.
@@ -94,12 +120,19 @@ class Actor(nn.Module):
     def refresh(self) -> None:
         """Take up the normaliser's current statistics."""
         mean, std = self.normaliser.moments()
-        rest = (0, self.spec.observations - len(mean))
+        rest = (0, 0 if self.spec.image else self.spec.observations - len(mean))
         self._mean, self._std = np.pad(mean, rest), np.pad(std, rest, constant_values=1)
 
     def own_features(self, observations: np.ndarray) -> np.ndarray:
         """Without the features that were added to the environment after this actor was made."""
+        if self.spec.image:
+            return observations.reshape(*observations.shape[:-3], -1)
         return observations[..., : self.spec.observations]
+
+    def for_statistics(self, observations: np.ndarray) -> np.ndarray:
+        """What `normaliser` is updated with."""
+        values = self.own_features(observations)
+        return values.reshape(-1, 1)[::_PIXEL_STRIDE] if self.spec.image else values
 
     def normalise(self, observations: np.ndarray) -> Tensor:
         scaled = ((self.own_features(observations) - self._mean) / self._std).clip(-_CLIP, _CLIP)
@@ -164,7 +197,11 @@ class Actor(nn.Module):
         """
         values = outputs.numpy()
         if self.discrete:
-            return (values if rng is None else values + rng.gumbel(size=values.shape)).argmax(1)
+            values = values if rng is None else values + rng.gumbel(size=values.shape)
+            if not self.spec.parts:
+                return values.argmax(1)
+            parts = np.split(values, np.cumsum(self.spec.parts)[:-1], axis=1)
+            return np.stack([part.argmax(1) for part in parts], axis=1)
         if rng is None:
             return values
         noise = rng.standard_normal(values.shape, np.float32)
@@ -182,8 +219,12 @@ class Actor(nn.Module):
     def log_prob_and_entropy(self, outputs: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
         """Log probability and entropy. The squashing has no weights, so it counts as the env's."""
         if self.discrete:
-            log_p = outputs.log_softmax(dim=-1)
-            return log_p.gather(-1, choices[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
+            sizes = self.spec.parts or [self.spec.actions]
+            log_p = torch.cat([part.log_softmax(-1) for part in outputs.split(sizes, -1)], -1)
+            index = choices.reshape(*log_p.shape[:-1], -1) + torch.tensor([0, *sizes[:-1]]).cumsum(
+                0
+            )
+            return log_p.gather(-1, index).sum(-1), -(log_p.exp() * log_p).sum(-1)
         normal = torch.distributions.Normal(outputs, self.std, validate_args=False)
         return normal.log_prob(choices).sum(-1), normal.entropy().sum(-1)
 

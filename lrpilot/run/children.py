@@ -108,7 +108,7 @@ class Children:
             records += self._receive(child)
             if exitcode is not None:
                 self._forget(child)
-                early = self.board.phase == Phase.RUN and self.board.progress < 1
+                early = self.board.phase == Phase.RUN and not self.board.exhausted
                 if (exitcode != 0 or early) and wanted(child):
                     records.append(self._recover(child, child.cause or _describe(exitcode)))
         return records

@@ -95,8 +95,16 @@ class SharedProgress:
     @property
     def progress(self) -> float:
         """The share that is used of whichever budget runs out first."""
+        return self._used(self.cells[_RESERVE])
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether a budget is spent, reserve and all. Unlike `progress`, this never goes back."""
+        return self._used(0.0) >= 1
+
+    def _used(self, reserve: float) -> float:
         spent, cells = self.spent(), self.cells
-        seconds = max(cells[_SECONDS] - cells[_RESERVE], 1e-9)
+        seconds = max(cells[_SECONDS] - reserve, 1e-9)
         return min(
             1.0, float(max(spent["episodes"] / cells[_EPISODES], spent["seconds"] / seconds))
         )
@@ -181,7 +189,7 @@ class Reporter:
             self.board.paces[self.slot] = (now - self.began) / self.played
 
     def keep_training(self) -> bool:
-        return self.beat() == Phase.RUN and self.board.progress < 1
+        return self.beat() == Phase.RUN and not self.board.exhausted
 
     def _count(self, name: str, amount: int = 1) -> None:
         self.board.counts[1 + self.slot, COUNTS.index(name)] += amount

@@ -6,7 +6,6 @@ import math
 import signal
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +14,11 @@ from torch.optim import Optimizer
 from lrpilot import checkpoint
 from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError
-from lrpilot.run import notices, verdict
+from lrpilot.run import notices
 from lrpilot.run.children import Child, Children
 from lrpilot.run.cluster import Cluster, abandon_cluster
-from lrpilot.run.jobs import JobPool
-from lrpilot.run.journal import DIVERGING, Journal
+from lrpilot.run.ending import Ending
+from lrpilot.run.journal import Journal
 from lrpilot.run.machine import threads_each
 from lrpilot.run.merger import Merger, drain
 from lrpilot.run.plan import Plan, spare_path
@@ -31,7 +30,6 @@ from lrpilot.terminal import clock
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 4.0  # for a worker to finish its decision; killing it loses only that episode
 _HOPELESS = 24  # episodes, if all of them diverge
-_SLACK_SECONDS = 3.0  # to stop the workers, and to start the verdict's
 
 
 def _is_worker(child: Child) -> bool:
@@ -58,12 +56,11 @@ class Run:
         if cluster.size > 1:
             model.load_state_dict(cluster.broadcast(model.state_dict(), cluster.leader))
             self.merger = Merger(cluster, model, self.board, args.sync_interval)
-        self.start = self._state(finished=False)
+        start = self._state(finished=False)
         if cluster.leads:
-            self.notes += take_over_files(args, self.start, self.board)
+            self.notes += take_over_files(args, start, self.board)
         self.journal = Journal(args, self.board, stored_settings(args), cluster.leads)
-        self.has_verdict = args.env in ENV_IDS and args.verdict_seeds != 0
-        self.outcome: str | None = None
+        self.ending = Ending(args, self.journal, start)
         threads = threads_each(args.workers) if args.env in ENV_IDS else 1
         self.children = Children(self.board, threads, args.max_restarts, args.hang_timeout)
         self.signal: signal.Signals | None = None
@@ -90,10 +87,10 @@ class Run:
             self._stop_workers()
             saved = self._save()
             endless = self.args.max_time == math.inf and not self.args.max_episodes
-            if self.signal == signal.SIGINT and endless and self.has_verdict:
+            if self.signal == signal.SIGINT and endless and self.ending.has_verdict:
                 self.signal = None  # that is how such a run is meant to end
             if self.cluster.leads and not self._cut_short():
-                self._finish()
+                self.ending.hold(self.children, self._tend)
                 saved = self._save(finished=not self.children.gave_up)
             if not self._cut_short():
                 self._drop_spare()
@@ -104,7 +101,8 @@ class Run:
             self.journal.close()
             if self.merger is not None and self.merger.is_alive():
                 abandon_cluster()
-        return int(self.children.gave_up or self._lost() or self.outcome == "diverged" or not saved)
+        failed = self.children.gave_up or self.ending.outcome in ("diverged", "failed")
+        return int(failed or self._lost() or not saved)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.signal = signal.Signals(number)
@@ -136,80 +134,9 @@ class Run:
         hopeless = self.journal.diverged == self.journal.episodes >= _HOPELESS
         return self._cut_short() or reached or voted or hopeless or self.board.progress >= 1
 
-    def _closing_plan(self) -> tuple[int, float]:
-        """The verdict's seeds, and the seconds that it and the final test will take."""
-        args = self.args
-        if args.env not in ENV_IDS or not (pace := self.board.pace):
-            return args.verdict_seeds or verdict.FEWEST_SEEDS, 0.0
-        alone = pace / math.sqrt(args.num_envs)  # an episode gains from company, but is not free
-        spent = self.board.spent()
-        affordable = min(
-            (args.max_time or math.inf) * args.workers / alone, args.max_episodes or math.inf
-        )
-        seeds = args.verdict_seeds or verdict.seeds_for(
-            affordable if affordable < math.inf else spent["episodes"]
-        )
-        tests = args.test_episodes * (1 + (args.load and self.board.best_score is None))
-        rounds = math.ceil((3 * seeds - 1) / self._judges()) if self.has_verdict else 0
-        return seeds, _SLACK_SECONDS + 1.05 * alone * (tests + rounds)
+    def _tend(self, stage: str | None = None, end: float | None = None) -> bool:
+        """See `ending.Tend`."""
 
-    def _judges(self) -> int:
-        return self.args.workers if self.args.gpu_of(None) < 0 else min(self.args.workers, 2)
-
-    def _finish(self) -> None:
-        """The final test chooses the result, and the verdict says what it is worth."""
-        if self.journal.diverged == self.journal.episodes > 0:
-            self._conclude(verdict.no_result("diverged", f"Every episode diverged. {DIVERGING}"))
-        elif not self.board.has_learned:
-            cure = (
-                "Give a larger --max-time or --max-episodes"
-                + ", or fewer --steps" * self.has_verdict
-            )
-            message = f"Nothing was trained: the run ended before its first update. {cure}."
-            self._conclude(verdict.no_result("untrained", message))
-        elif not self.has_verdict:
-            self.journal.say("Running the final test.")
-            self._final_test(None)
-        else:
-            self.journal.say("Running the final test and the verdict. Ctrl-C skips them.")
-            try:
-                self._hold_contest()
-            except Exception as error:  # it runs the user's code, and the run is still to be saved
-                self.journal.say(f"The verdict failed: {type(error).__name__}: {error}", "red")
-
-    def _final_test(self, end: float | None) -> None:
-        self.board.phase = Phase.FINAL_TEST
-        while self.children.running and not self._cut_short():
-            self._tend("final test", end)
-
-    def _hold_contest(self) -> None:
-        args, (seeds, seconds) = self.args, self._closing_plan()
-        limit = time.monotonic() + (args.max_time or math.inf) - self.board.spent()["seconds"] - 1
-        with JobPool(self._judges()) as pool:
-            contest = verdict.Contest(args, pool, checkpoint.actor_of(self.start), seeds)
-            self._final_test(end := time.monotonic() + seconds - _SLACK_SECONDS)
-            contest.enter_trained(checkpoint.actor_of(checkpoint.load(self._result())))
-            while pool.pending and not self._cut_short():
-                late = time.monotonic() > limit and not args.verdict_seeds
-                if late and len(contest.whole_seeds) >= 2:
-                    break
-                contest.collect(_POLL_SECONDS)
-                self._tend(f"verdict, {len(contest.results)} of {3 * seeds} episodes", end)
-        if not self._cut_short():
-            self._conclude(contest.record())
-
-    def _conclude(self, record: dict[str, Any]) -> None:
-        self.outcome = record["outcome"]
-        if self.args.env in ENV_IDS:
-            self.journal.write([self.board.stamp("verdict", record)])
-        else:
-            self.journal.say(record["message"], "yellow")
-
-    def _result(self) -> Path:
-        """The best checkpoint if it is this command's work, and else the latest."""
-        return self.args.best_path if self.journal.saved_best else self.args.latest_path
-
-    def _tend(self, stage: str | None = None, end: float | None = None) -> None:
         def wanted(child: Child) -> bool:
             needed = self.board.phase == Phase.RUN or not _is_worker(child)
             return needed and not self._cut_short()
@@ -224,13 +151,12 @@ class Run:
         self.journal.write(records)
         left = None if end is None or end < time.monotonic() else end - time.monotonic()
         if stage is None:
-            closing, training = (
-                self._closing_plan()[1],
-                self.board.training_left(self.args.num_envs),
-            )
+            closing = self.ending.plan()[1]
             self.board.reserve(closing * self.board.has_learned)
-            left = None if training is None else training + closing * self.board.has_learned
+            left = self.board.training_left(self.args.num_envs)
+            left = None if left is None else left + closing * self.board.has_learned
         self.journal.show_progress(stage, left)
+        return not self._cut_short()
 
     def _stop_workers(self) -> None:
         self.board.phase = Phase.DRAIN
@@ -279,10 +205,6 @@ class Run:
             say(f"Machine {self.cluster.rank} ends with weights {digest(self.model)}.")
         if not (self.cluster.leads and saved):
             return
-        useful = self.board.has_learned and self.outcome != "diverged"
-        if self.has_verdict and self.outcome is None:
-            say(
-                "No verdict: the run was cut short."
-                + " The test command gives the baseline." * useful
-            )
-        say(notices.closing(args, self._result() if useful else None, self.outcome != "worse"))
+        if self.ending.has_verdict and self.ending.outcome is None:
+            say("No verdict: the run was cut short.")
+        say(notices.closing(args, self.ending.result, self.ending.outcome != "worse"))

@@ -89,7 +89,7 @@ def resident_data(
     """A data set on a device. Every environment of the process gets the same copy."""
     splits = load_splits(dataset, data_dir, download, val_size, label_column, encoding)
     key = (splits.stamp, dataset, val_size, label_column, encoding, device)
-    _resident[key] = _resident.pop(key, None) or _placed(splits, device)
+    _resident[key] = _resident.pop(key) if key in _resident else _placed(splits, device)
     for oldest in list(_resident)[:-_MOST_RESIDENT]:
         del _resident[oldest]
     return _resident[key]

@@ -1,0 +1,96 @@
+"""What follows the training: the final test chooses a result, and the verdict says its worth."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lrpilot import checkpoint
+from lrpilot.envs import ENV_IDS
+from lrpilot.run import verdict
+from lrpilot.run.children import Children
+from lrpilot.run.jobs import JobPool
+from lrpilot.run.journal import DIVERGING, Journal
+from lrpilot.run.progress import Phase
+from lrpilot.run.settings import Settings
+
+_SLACK_SECONDS = 3.0  # to stop the workers, and to start the verdict's
+# Is told the stage and when all should be over. Returns False once the run is cut short.
+Tend = Callable[[str, float | None], bool]
+
+
+class Ending:
+    def __init__(self, args: Settings, journal: Journal, start: dict[str, Any]) -> None:
+        self.args, self.journal, self.board, self.start = args, journal, journal.board, start
+        self.has_verdict = args.env in ENV_IDS and args.verdict_seeds != 0
+        self.judges = args.workers if args.gpu_of(None) < 0 else min(args.workers, 2)
+        self.outcome: str | None = None
+
+    @property
+    def result(self) -> Path | None:
+        """The best checkpoint if it is this command's work, else the latest if that is."""
+        if not self.board.has_learned or self.outcome == "diverged":
+            return None
+        return self.args.best_path if self.journal.saved_best else self.args.latest_path
+
+    def plan(self) -> tuple[int, float]:
+        """The verdict's seeds, and the seconds that it and the final test will take."""
+        args = self.args
+        if args.env not in ENV_IDS or not (pace := self.board.pace):
+            return args.verdict_seeds or verdict.FEWEST_SEEDS, 0.0
+        alone = pace / math.sqrt(args.num_envs)  # an episode gains from company, but is not free
+        by_time = (args.max_time or math.inf) * args.workers / alone
+        if (episodes := min(by_time, args.max_episodes or math.inf)) == math.inf:
+            episodes = self.board.spent()["episodes"]
+        seeds = args.verdict_seeds or verdict.seeds_for(episodes)
+        tests = args.test_episodes * (1 + (args.load and self.board.best_score is None))
+        rounds = math.ceil((3 * seeds - 2) / self.judges) if self.has_verdict else 0
+        return seeds, _SLACK_SECONDS + 1.1 * alone * (tests + rounds)
+
+    def hold(self, children: Children, tend: Tend) -> None:
+        if self.journal.diverged == self.journal.episodes > 0:
+            self._conclude(verdict.no_result("diverged", f"Every episode diverged. {DIVERGING}"))
+        elif not self.board.has_learned:
+            cure = "Give it a larger budget" + ", or fewer --steps" * self.has_verdict
+            message = f"Nothing was trained: the run ended before its first update. {cure}."
+            self._conclude(verdict.no_result("untrained", message))
+        elif not self.has_verdict:
+            self.journal.say("Running the final test.")
+            self._final_test(children, tend, None)
+        else:
+            self.journal.say("Running the final test and the verdict. Ctrl-C skips them.")
+            try:
+                self._contest(children, tend)
+            except Exception as error:  # it runs the user's code, and the run is still to be saved
+                self.outcome = "failed"
+                self.journal.say(f"The verdict failed: {type(error).__name__}: {error}", "red")
+
+    def _final_test(self, children: Children, tend: Tend, end: float | None) -> None:
+        self.board.phase = Phase.FINAL_TEST
+        while children.running and tend("final test", end):
+            pass
+
+    def _contest(self, children: Children, tend: Tend) -> None:
+        args, (seeds, seconds), now = self.args, self.plan(), time.monotonic()
+        limit = now + (args.max_time or math.inf) - self.board.spent()["seconds"] - 1
+        with JobPool(self.judges) as pool:
+            contest = verdict.Contest(args, pool, checkpoint.actor_of(self.start), seeds)
+            self._final_test(children, tend, end := now + seconds - _SLACK_SECONDS)
+            assert self.result is not None
+            contest.enter_trained(checkpoint.actor_of(checkpoint.load(self.result)))
+            while pool.pending:
+                if not tend(f"verdict, {len(contest.results)} of {3 * seeds} episodes", end):
+                    return
+                contest.collect(0)
+                late = time.monotonic() > limit and not args.verdict_seeds
+                if late and len(contest.whole_seeds) >= 2:
+                    break
+        self._conclude(contest.record())
+
+    def _conclude(self, record: dict[str, Any]) -> None:
+        self.outcome = record["outcome"]
+        if self.args.env in ENV_IDS:
+            self.journal.write([self.board.stamp("verdict", record)])
+        else:
+            self.journal.say(record["message"], "yellow")
