@@ -34,15 +34,16 @@ def race(count, steps, rounds, **options):
         "LRPilot-v0", count, max_steps=decisions, update_freq=steps, val_freq=decisions, **options
     )
     env.reset(seed=0)
-    bank = env.unwrapped.batch
-    for episode in bank.episodes.values():
+    batch = env.unwrapped.batch
+    for episode in batch.episodes.values():
         rule = episode.rule
         rule.decision, rule.level = (decisions - rounds) // 2, 1e-3
         rule.end = round(rule.total_steps * (rule.decision / decisions) ** 2)
-    task, taken = bank.trainee_rows[0][0].task, []
+        episode.driver.step = rule.end
+    task, taken = batch.trainee_rows[0][0].task, []
 
     def ours():
-        env.step(np.zeros((count, 1)))
+        env.step(np.zeros(env.action_space.shape))
         taken.append(rule.end - rule.begin)
 
     loops = [plain_loop(task, steps, seed) for seed in range(count)]
@@ -74,6 +75,8 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", nargs="+", help="architectures to run")
+    parser.add_argument("--precision", default="auto", help="of the environment, such as bf16")
+    parser.add_argument("--controls", default="level", choices=("level", "all"))
     args = parser.parse_args()
     torch.set_num_threads(1)
     print(hardware(args.device))
@@ -89,6 +92,7 @@ def main():
             if args.only and architecture not in args.only:
                 continue
             options = {"architecture": architecture, "dataset": dataset, "batch_size": batch_size}
+            options |= {"precision": args.precision, "controls": args.controls}
             steps = steps if args.device == "cpu" else max(steps, 30)
             plain, ours, task = race(count, steps, args.rounds, device=args.device, **options)
             shape = "x".join(map(str, task.data.input_shape))
