@@ -3,31 +3,43 @@
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lrpilot import checkpoint as checkpoints
-from lrpilot.control.controls import Controls
-from lrpilot.control.driver import BACK_OFF, EpisodeDriver, replay
+from lrpilot.control import misuse
+from lrpilot.control.alerts import Alerts
+from lrpilot.control.driver import BACK_OFF, VALIDATIONS, EpisodeDriver
 from lrpilot.control.formulations import ENV_IDS, make_rule
-from lrpilot.control.groups import GroupWriter, is_adaptive, own_momentum, role_of
+from lrpilot.control.groups import GroupWriter, own_momentum, role_of
 from lrpilot.control.loss_watch import LossQueue
+from lrpilot.control.ranks import Ranks
 from lrpilot.control.rules import Reading
 from lrpilot.control.sensor import Sensor
-from lrpilot.control.stored import driver_from_state, driver_state
+from lrpilot.control.shards import local_part
+from lrpilot.control.stored import (
+    STATE_FORMAT,
+    check_state,
+    controls_of,
+    driver_from_state,
+    driver_state,
+    packed,
+    rates_of,
+)
+from lrpilot.control.timetable import OPEN_STEPS
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
 
 __all__ = ["BACK_OFF", "STATE_FORMAT", "PilotLR", "check_state", "controls_of", "rates_of"]
-STATE_FORMAT = 3
 _IDLE_CALLS = 100
+_DECAY_SHARE = 0.25  # of the steps so far, which is a fifth of the whole run
 
 
 class PilotLR(LRScheduler):
@@ -36,7 +48,7 @@ class PilotLR(LRScheduler):
     Args:
         optimizer: its own rates only set the ratios between its groups. Groups from
             `param_groups` let a controller with all controls set each role's rate and the momentum.
-        total_steps: optimizer steps in the whole run.
+        total_steps: optimizer steps in the whole run. With None the rate holds up until `decay`.
         checkpoint: a controller of your own, in place of the shipped one.
         max_lr: no group's rate ever exceeds this.
         validate: for controllers that observe validation data. Returns the validation loss and the
@@ -45,13 +57,13 @@ class PilotLR(LRScheduler):
         process_group: the ranks that must agree. None is all of them; False is this one alone.
         momentum: False keeps the optimizer's own.
 
-    `history` lists every decision and back-off.
+    `history` lists every decision, back-off and change of plan.
     """
 
     def __init__(
         self,
         optimizer: Optimizer,
-        total_steps: int,
+        total_steps: int | None,
         *,
         checkpoint: str | os.PathLike | None = None,
         max_lr: float | None = None,
@@ -60,14 +72,10 @@ class PilotLR(LRScheduler):
         process_group: Any = None,
         momentum: bool = True,
     ) -> None:
-        if isinstance(total_steps, float) and total_steps % 1 == 0:
-            total_steps = int(total_steps)
-        for name, value, check in (
-            ("total_steps", total_steps, COUNT),
-            ("max_lr", max_lr, POSITIVE),
-        ):
-            if (value is not None or check is COUNT) and not check[0](value):
-                raise UserError(f"{name} is {value!r}; it must be {check[1]}.")
+        self._asked_steps = misuse.checked_length(total_steps)
+        if max_lr is not None and not POSITIVE[0](max_lr):
+            raise UserError(f"max_lr is {max_lr!r}; it must be {POSITIVE[1]}.")
+        self._max_lr, traits = max_lr, misuse.checked_traits(optimizer)
         path = checkpoints.SHIPPED if checkpoint is None else checkpoint
         state = checkpoints.load(path)
         settings = state["settings"]
@@ -75,16 +83,17 @@ class PilotLR(LRScheduler):
             raise UserError(f"{path} was trained on {settings['env']}; use one of {ENV_IDS}.")
         rule = make_rule(
             settings["env"],
-            int(total_steps),
+            self._asked_steps or OPEN_STEPS,
             settings["max_steps"],
             settings["action_range"],
             settings["initial_lr"],
-            is_adaptive(optimizer),
+            traits.adaptive,
             settings["controls"],
-            own_momentum(optimizer) if momentum else None,
+            own_momentum(optimizer, traits) if momentum else None,
             has_roles=any(map(role_of, optimizer.param_groups)),
         )
         rule.max_lr = math.inf if max_lr is None else float(max_lr)
+        rule.timetable.open_ended = total_steps is None
         if rule.observes_validation and validate is None:
             raise UserError(
                 f"{path} observes validation data. Pass validate=, a function that returns the "
@@ -93,12 +102,14 @@ class PilotLR(LRScheduler):
         self.optimizer, self._driver = optimizer, EpisodeDriver(rule, back_off)
         self._actor = checkpoints.actor_of(state)
         self._memory = self._actor.initial_state(1)
-        self._validate, self._group = validate, process_group
+        self._validate, self._ranks = validate, Ranks(self, process_group)
         self._sensor = Sensor(optimizer, len(optimizer.param_groups))
-        self._writer, self._queue = GroupWriter(optimizer), LossQueue()
+        self._writer, self._queue = GroupWriter(self._sensor.optimizer), LossQueue()
+        self._check, self._alerts = misuse.LoopCheck(), Alerts()
         self._observed: list[Tensor] = []
+        self._validations: list[float] = []
         self._warned: set[str] = set()
-        self._idle_calls = 0
+        self._idle_calls = self._step_count = 0  # Accelerate's wrapper adds to the second
         self._decide()
         self._write_controls()
 
@@ -107,8 +118,18 @@ class PilotLR(LRScheduler):
         return self._driver.history
 
     @property
-    def last_epoch(self) -> int:  # type: ignore[override]
+    def finished(self) -> bool:
+        """Whether the run has reached its length, or the end of its `decay`."""
+        return self._driver.finished
+
+    @property
+    def last_epoch(self) -> int:
         return self._driver.step
+
+    @last_epoch.setter
+    def last_epoch(self, value: int) -> None:
+        if value != self.last_epoch:
+            raise UserError(misuse.SEQUENTIAL)
 
     @property
     def base_lrs(self) -> list[Any]:  # type: ignore[override]
@@ -116,37 +137,77 @@ class PilotLR(LRScheduler):
 
     def observe(self, loss: Tensor | float) -> None:
         """Hand over a loss where `step` is called for you. Those of one step are averaged."""
-        loss = torch.as_tensor(loss).detach()
-        self._observed.append(
-            (loss if loss.dim() == 0 else loss.mean()).to(torch.float32, copy=True)
-        )
+        value = local_part(torch.as_tensor(loss).detach()).to(torch.float32, copy=True)
+        value = value.mean() if value.dim() else value
+        rising = all(group.get("maximize") for group in self.optimizer.param_groups)
+        self._observed.append(-value if rising else value)
 
-    def step(self, loss: Tensor | float | None = None) -> None:  # type: ignore[override]
-        """Does nothing unless the optimizer has taken a step since the last call."""
-        steps = self._sensor.take_steps()
-        self._idle_calls = 0 if steps else self._idle_calls + 1
-        if steps and loss is not None:
-            self.observe(loss)
-        if steps and self._observed:
-            losses = self._observed
-            self._queue.push(self._across_ranks(sum(losses[1:], losses[0]) / len(losses)))
-            self._observed = []
-        if steps > 1:
-            self._warn("PilotLR.step() should follow every optimizer step, not every epoch.")
-        if self._idle_calls == _IDLE_CALLS and not self.last_epoch:
-            self._warn("PilotLR has seen no optimizer.step(), so the rate is not moving.")
-        for _ in range(steps):
-            self._advance()
+    def observe_validation(self, loss: Tensor | float) -> None:
+        """While it is above the mean of the three before it, no decision raises the level."""
+        value = float(local_part(torch.as_tensor(loss).detach()).float().mean())
+        self._validations = [*self._validations, value][-VALIDATIONS:]
+
+    def replan(self, total_steps: int | None) -> None:
+        """Plan the rest of the run for a new length, which counts the steps so far."""
+        total_steps = misuse.checked_length(total_steps)
+        if total_steps is not None and total_steps <= self.last_epoch:
+            raise UserError(
+                f"total_steps is {total_steps}, but {self.last_epoch} steps have been taken. Give "
+                "the length of the whole run."
+            )
+        self._driver.replan(total_steps)
         self._write_controls()
 
-    def _advance(self) -> None:
-        driver, rule = self._driver, self._driver.rule
-        if driver.step >= rule.total_steps:
-            self._warn(f"PilotLR is past total_steps={rule.total_steps}; the last rate holds.")
-        deciding = driver.decides_after_next_step
-        driver.advance(self._queue.pop(everything=deciding))
-        if deciding:
+    def decay(self, steps: int | None = None) -> int:
+        """Bring the rate down to zero from here. Returns how many steps are left to train.
+
+        `steps` is a quarter of those so far unless given. An end that comes sooner stays.
+        """
+        if steps is not None and not COUNT[0](steps):
+            raise UserError(f"steps is {steps!r}; it must be {COUNT[1]}.")
+        rule, taken = self._driver.rule, self.last_epoch
+        end = taken + int(steps or max(1, math.ceil(_DECAY_SHARE * taken)))
+        if rule.timetable.open_ended or end < rule.total_steps:
+            self._driver.replan(end, decay=True)
+            self._write_controls()
+        return max(0, rule.total_steps - taken)
+
+    def step(self, loss: Tensor | float | None = None, epoch: None = None) -> None:  # type: ignore[override]
+        """Does nothing unless the optimizer has taken a step since the last call."""
+        if epoch is not None:
+            raise UserError(misuse.EPOCH)
+        steps = self._sensor.take_steps()
+        self._idle_calls = 0 if steps else self._idle_calls + 1
+        if self._idle_calls == _IDLE_CALLS and not self.last_epoch:
+            self._warn(misuse.NO_STEPS)
+        if steps:
+            self._check.gap(steps, self._driver.rule.total_steps, self.finished)
+            self._check.rates(self._writer.optimizer.param_groups, self._last_lr)
+            if loss is not None:
+                self._check.loss(loss)
+                self.observe(loss)
+            self._advance(steps)
+        self._write_controls()
+
+    def _advance(self, steps: int) -> None:
+        driver, rule, losses, self._observed = self._driver, self._driver.rule, self._observed, []
+        mean = sum(losses[1:], losses[0]) / len(losses) if losses else None
+        if (loss := self._ranks.loss(mean)) is not None:
+            self._queue.push(loss)
+        if steps > 1:
+            self._warn(misuse.MISSED_STEPS)
+        if self.finished:
+            self._warn(
+                f"PilotLR is past total_steps={rule.total_steps}; the last rate holds. Call "
+                "scheduler.replan(total_steps) to train on."
+            )
+        deciding = driver.step + steps >= rule.end and not rule.finished
+        changed = driver.advance(self._queue.pop(everything=deciding), steps)
+        if driver.decision_due and (rule.observes_validation or self._sensor.has_sample):
             self._decide()
+            changed = True
+        for message in self._alerts.messages(driver) if changed else ():
+            self._warn(message)
 
     def _decide(self) -> None:
         driver, rule, reading = self._driver, self._driver.rule, Reading()
@@ -158,46 +219,34 @@ class PilotLR(LRScheduler):
             reading.predictions = logits.detach().float().softmax(-1).cpu().numpy()
         elif rule.decision:
             reading = self._sensor.reading()
-        if rule.decision and not driver.losses and not any(e["loss"] for e in self.history):
-            self._warn(
-                "PilotLR has not been given the loss, and chooses worse without it. Call "
-                "scheduler.step(loss), or scheduler.observe(loss) where a framework calls step()."
+        if rule.decision:
+            has_gradient, validations = self._ranks.news(
+                self._sensor.has_gradient, self._validations
             )
+            self._validations = []
+            for loss in validations:
+                driver.observe_validation(loss)
+            if driver.lacks_gradient(reading, has_gradient):
+                return driver.wait()
+            if not driver.losses and not any(entry["loss"] for entry in self.history):
+                self._warn(misuse.NO_LOSS)
         action = self._choose(driver.observe(reading))
-        if self._distributed and (rule.decision or rule.observes_validation):
-            # Sharded weights or other hardware could tip a choice, so one rank's counts for all.
-            choice = torch.tensor(action, dtype=torch.float64, device=self._collective_device)
-            dist.broadcast(choice, group=self._group, group_src=0)
-            action = choice.tolist()
-        driver.act(action)
+        self._alerts.after_reading(driver)
+        may_differ = rule.decision or rule.observes_validation
+        driver.act(self._ranks.action(action) if may_differ else action)
 
     def _choose(self, observation: np.ndarray) -> float | list[float]:
         actions, self._memory = self._actor.act(observation[None], self._memory)
         return actions.squeeze().tolist()
 
-    @property
-    def _distributed(self) -> bool:
-        return self._group is not False and dist.is_available() and dist.is_initialized()
-
-    @property
-    def _collective_device(self) -> torch.device:
-        if dist.get_backend(self._group) == "gloo":
-            return torch.device("cpu")
-        return self.optimizer.param_groups[0]["params"][0].device
-
-    def _across_ranks(self, loss: Tensor) -> Tensor:
-        if self._distributed:
-            loss = loss.to(self._collective_device) / dist.get_world_size(self._group)
-            dist.all_reduce(loss, group=self._group)
-        return loss
-
     def get_lr(self) -> list[Any]:
         return self._writer.rates(self._driver.controls(), self._driver.rule.max_lr)
 
     def _write_controls(self) -> None:
-        driver = self._driver
-        self._last_lr = list(self._writer.write(driver.controls(), driver.rule.max_lr))
-        self._sensor.arm(driver.decides_after_next_step and not driver.rule.observes_validation)
+        driver, rule = self._driver, self._driver.rule
+        self._last_lr: list[Any] = self._writer.write(driver.controls(), rule.max_lr)
+        samples = not (rule.finished or rule.observes_validation)
+        self._sensor.arm(max(1, rule.end - driver.step) * samples, searching=rule.decision == 1)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -206,51 +255,61 @@ class PilotLR(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """It holds the controller too, so a run resumes unchanged after an upgrade."""
-        return {
-            "format": STATE_FORMAT,
-            **driver_state(self._driver),
-            "base_lrs": list(self.base_lrs),
-            "unit": self._writer.unit,
-            "sampled_groups": self._sensor.groups,
-            "unannounced_steps": self._sensor.steps,
-            "actor": self._actor.spec.stored(),
-            "weights": dict(self._actor.state_dict()),
-            "memory": torch.stack(self._memory),
-            "queued_losses": self._queue.peek(),
-            "warned": sorted(self._warned),
-        }
+        return packed(
+            {
+                **driver_state(self._driver),
+                **self._sensor.state(),
+                "asked_steps": self._asked_steps,
+                "base_lrs": list(self.base_lrs),
+                "unit": self._writer.unit,
+                "actor": self._actor.spec.stored(),
+                "weights": dict(self._actor.state_dict()),
+                "memory": torch.stack(self._memory),
+                "queued_losses": self._queue.peek(),
+                "observed_losses": [float(loss) for loss in self._observed],
+                "new_validations": list(self._validations),
+                "still_decisions": self._alerts.still,
+                "warned": sorted(self._warned),
+            }
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also writes the optimizer's rates, so the order of loading does not matter."""
+        """A `total_steps` or `max_lr` other than the saved run's holds from here on."""
         state = check_state(state_dict)
-        self._driver = driver_from_state(state)
+        self._driver = driver = driver_from_state(state)
         self._writer.base_lrs, self._writer.unit = list(state["base_lrs"]), state["unit"]
         self._actor = checkpoints.build_actor(state["actor"], state["weights"])
         self._memory = (state["memory"][0].cpu(), state["memory"][1].cpu())
-        self._sensor = Sensor(self.optimizer, state["sampled_groups"])
-        self._sensor.steps = state["unannounced_steps"]
-        self._queue, self._observed = LossQueue(), []
+        self._sensor.load(state)
+        self._queue = LossQueue()
         for loss in state["queued_losses"]:
-            self._queue.push(torch.tensor(loss))
-        self._warned = set(state["warned"])
+            self._queue.push(torch.tensor(loss, dtype=torch.float64, device="cpu"))
+        observed = state.get("observed_losses", [])
+        self._observed = list(torch.tensor(observed, dtype=torch.float32, device="cpu"))
+        self._validations = list(state.get("new_validations", []))
+        self._alerts, self._warned = Alerts(state.get("still_decisions", 0)), set(state["warned"])
+        entries, wanted = len(self.history), self._asked_steps
+        if self._max_lr not in (None, driver.rule.max_lr):
+            driver.cap(float(self._max_lr or 0))
+        if wanted != (saved := state.get("asked_steps", driver.rule.total_steps)):
+            if wanted is None or wanted > driver.step:
+                driver.replan(wanted)
+            else:
+                self._warn(
+                    f"PilotLR was built with total_steps={wanted}, but is resumed at step "
+                    f"{driver.step}, so it keeps the saved {saved}. Give the whole run's length."
+                )
         self._write_controls()
+        if len(self.history) > entries:
+            self._outlast_optimizer_load()
 
+    def _outlast_optimizer_load(self) -> None:
+        """The optimizer's state, if it is loaded second, holds the rates of the old plan."""
+        me, step = weakref.ref(self), self.last_epoch
 
-def check_state(state: Any) -> dict[str, Any]:
-    if not isinstance(state, dict) or "rule" not in state or "format" not in state:
-        raise UserError("This is not the state of a PilotLR. Save `scheduler.state_dict()`.")
-    if state["format"] > STATE_FORMAT:
-        raise UserError(
-            f"The scheduler's state has the newer format {state['format']}. Upgrade lrpilot."
-        )
-    return state
+        def write_again(_: Optimizer) -> None:
+            if (scheduler := me()) is not None and scheduler.last_epoch == step:
+                scheduler._write_controls()
 
-
-def controls_of(state: dict[str, Any]) -> list[Controls]:
-    """Those of every step that a saved PilotLR has taken."""
-    return replay(driver_from_state(check_state(state)))
-
-
-def rates_of(state: dict[str, Any]) -> list[float]:
-    """The rate of every such step, for the fastest group and before any role's factor."""
-    return [controls.rate for controls in controls_of(state)]
+        handle = self._writer.optimizer.register_load_state_dict_post_hook(write_again)
+        weakref.finalize(self, handle.remove)

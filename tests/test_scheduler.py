@@ -17,7 +17,7 @@ from lrpilot.compare.runner import evaluate
 from lrpilot.control.rules import warmup_and_decay
 from lrpilot.envs import DISCRETE, ENV_IDS
 from lrpilot.errors import UserError
-from lrpilot.scheduler import rates_of
+from lrpilot.scheduler import check_state, rates_of
 from lrpilot.tasks.examples import BatchOrder
 
 
@@ -135,7 +135,7 @@ def test_a_group_can_be_added_mid_run_and_the_cap_holds():
 @pytest.mark.parametrize("order", ["optimizer scheduler", "scheduler optimizer"])
 @pytest.mark.parametrize("stop", [0, 1, 29, 30, 50, 120])
 def test_resuming_gives_the_rates_of_an_unbroken_run(order, stop):
-    first, second = Loop().run(stop), Loop(lr=0.3, steps=7)
+    first, second = Loop().run(stop), Loop(lr=0.3)
     for name in ["model", *order.split()]:
         getattr(second, name).load_state_dict(through_a_file(getattr(first, name).state_dict()))
     unbroken = Loop().run(120)
@@ -189,8 +189,8 @@ def test_skipped_steps_and_infinite_losses_corrupt_nothing(fused):
         scaler.update()
         loop.scheduler.step(loss)
         assert 0 < loop.optimizer.param_groups[0]["lr"] < 1
-    assert loop.scheduler.last_epoch == (120 if fused else 106)  # a fused step skips unseen
-    assert loop.scheduler.state_dict()["memory"].isfinite().all()
+    assert loop.scheduler.last_epoch == 106
+    assert check_state(loop.scheduler.state_dict())["memory"].isfinite().all()
     assert loop.loss() < 0.5
 
 

@@ -39,6 +39,14 @@ class AllControlsRule(LevelRule):
         self.previous_offsets, self.offsets = self.offsets if self.decision else offsets, offsets
         super().act(values[0])
 
+    def without_climb(self, action: Any) -> Any:
+        step, offset, *rest = np.asarray(action, dtype=np.float64).ravel().tolist()
+        return [min(step, 0.0), min(offset, self.offsets[0] / REACH), *rest]
+
+    def _settle(self) -> None:
+        super()._settle()
+        self.previous_offsets = self.offsets
+
     def controls(self, step: int) -> Controls:
         share, pairs = self._share(step), zip(self.previous_offsets, self.offsets, strict=True)
         level, *factors, memory = (math.exp(old + share * (new - old)) for old, new in pairs)
@@ -59,7 +67,7 @@ class AllControlsRule(LevelRule):
         return np.array([controls._replace(rate=boost).rate_of(role) for role in roles])
 
     def _features(self, reading: Reading) -> list[float]:
-        tilt = 2 * self.end / self.total_steps - 1
+        tilt = 2 * self.progress - 1
         memory = 0.0 if self.own_momentum is None else -math.log10(1 - self.own_momentum)
         by_role = [0.0] * len(ROLE_FEATURES)
         if reading.sample is not None:

@@ -4,7 +4,9 @@
 controller is deployed on exactly what it was trained on.
 """
 
+import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from lrpilot.control.loss_watch import BlowUpAlarm
 from lrpilot.control.rules import Reading, Rule
 
 BACK_OFF = 4.0
+VALIDATIONS = 4  # the latest is compared with the mean of the others
 
 
 class EpisodeDriver:
@@ -25,15 +28,66 @@ class EpisodeDriver:
         self.step = 0  # how many the optimizer has taken
         self.losses: list[float] = []  # of the current window
         self.history: list[dict[str, Any]] = []
+        self.validations: list[float] = []
+        self.first_plan = [rule.total_steps, rule.timetable.open_ended, rule.max_lr]
 
     def observe(self, reading: Reading) -> np.ndarray:
         reading.losses = self.losses
+        if self.rule.decision == 1 and any(self.losses):  # the first loss is the features' unit
+            reading.losses = list(itertools.dropwhile(lambda loss: loss == 0, self.losses))
+        self.rule.end = max(self.rule.end, self.step)  # a decision may come late
         return self.rule.observe(reading)
 
     def act(self, action: Any, **extra: float) -> None:
+        if self.worsening:
+            action = self.rule.without_climb(action)
         self.rule.act(action, **extra)
         self._record("decision", np.asarray(action).squeeze().tolist())
         self.losses = []
+
+    def observe_validation(self, loss: float) -> None:
+        earlier = [value for value in self.validations if math.isfinite(value)]
+        self.validations = [*earlier, loss][-VALIDATIONS:]
+
+    @property
+    def worsening(self) -> bool:
+        """Not against the best so far: one lucky value would hold the level down for good."""
+        *earlier, latest = self.validations or [0.0]
+        return not math.isfinite(latest) or bool(earlier and latest > statistics.mean(earlier))
+
+    def lacks_gradient(self, reading: Reading, found_elsewhere: bool) -> bool:
+        """Whether a decision would be spent on a window in which nothing could be learned."""
+        if reading.sample is None or reading.sample[2].any():
+            return False
+        if self.rule.decision == 1:
+            return not found_elsewhere
+        return bool(self.losses) and not any(self.losses)
+
+    def wait(self) -> None:
+        """In place of `observe` and `act`."""
+        self.rule.wait(self.step)
+        if self.history[-1]["reason"] != "wait":
+            self._record("wait", None)
+        self.history[-1]["until"] = self.step
+        self.losses, self.alarm = [], self.alarm and BlowUpAlarm()
+
+    def replan(self, total_steps: int | None, decay: bool = False) -> None:
+        self.rule.replan(self.step, total_steps, decay)
+        self._record("decay" if decay else "plan", None)
+        self.history[-1]["total_steps"] = total_steps
+
+    def cap(self, max_lr: float) -> None:
+        self.rule.max_lr = max_lr
+        self._record("max_lr", None)
+        self.history[-1]["max_lr"] = max_lr
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.rule.total_steps and not self.rule.timetable.open_ended
+
+    @property
+    def decision_due(self) -> bool:
+        return self.step >= self.rule.end and not self.finished
 
     @property
     def decides_after_next_step(self) -> bool:
@@ -71,9 +125,25 @@ class EpisodeDriver:
 def replay(driver: EpisodeDriver) -> list[Controls]:
     """The controls of every step so far, worked out again from the history."""
     rule, entries, taken = driver.rule.restarted(), list(reversed(driver.history)), []
-    for step in range(min(driver.step, rule.total_steps)):
+    rule.total_steps, rule.timetable.open_ended, rule.max_lr = driver.first_plan
+    waits_until = -1
+    for step in range(min(driver.step, driver.rule.total_steps)):
+        if step <= waits_until:
+            rule.wait(step)
         while entries and entries[-1]["step"] == step:
-            action = entries.pop()["action"]
-            rule.back_off(BACK_OFF) if action is None else rule.act(action)
-        taken.append(rule.controls(step))
+            entry = entries.pop()
+            match entry["reason"]:
+                case "decision":
+                    rule.end = step
+                    rule.act(entry["action"])
+                case "back-off":
+                    rule.back_off(BACK_OFF)
+                case "wait":
+                    waits_until = entry["until"]
+                    rule.wait(step)
+                case "max_lr":
+                    rule.max_lr = entry["max_lr"]
+                case reason:
+                    rule.replan(step, entry["total_steps"], reason == "decay")
+        taken.append(rule.controls(min(step, rule.total_steps - 1)))
     return taken

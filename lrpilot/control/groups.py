@@ -1,26 +1,17 @@
 """Reads an optimizer's groups, and writes `Controls` into them."""
 
 import math
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from lrpilot.control.controls import ROLES, Controls
-
-Group = dict[str, Any]
-
-
-def innermost(optimizer: Optimizer) -> Optimizer:
-    """Accelerate and Lightning wrap the optimizer that takes the steps."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
-    return optimizer
+from lrpilot.control.traits import Group, Traits, momentum_of, set_momentum, traits_of
 
 
 def is_adaptive(optimizer: Optimizer) -> bool:
     """Whether the size of its step is independent of the gradient's."""
-    return not isinstance(innermost(optimizer), torch.optim.SGD)
+    return traits_of(optimizer).adaptive
 
 
 def role_of(group: Group) -> str | None:
@@ -31,16 +22,17 @@ def own_rate(group: Group) -> float:
     return float(group["initial_lr" if "initial_lr" in group else "lr"])
 
 
-def _momentum_of(group: Group) -> float:
-    return float(group["betas"][0] if "betas" in group else group.get("momentum", 0.0))
-
-
-def own_momentum(optimizer: Optimizer) -> float | None:
+def own_momentum(optimizer: Optimizer, traits: Traits | None = None) -> float | None:
     """The momentum to steer from. None without roles, or without one that all groups share."""
     groups = optimizer.param_groups
-    values = {group.get("initial_momentum", _momentum_of(group)) for group in groups}
-    steerable = len(values) == 1 and 0 < min(values) < 1 and any(map(role_of, groups))
-    return values.pop() if steerable else None
+    values = {group.get("initial_momentum", momentum_of(group)) for group in groups}
+    if len(values) != 1 or not 0 < min(values) < 1 or not any(map(role_of, groups)):
+        return None
+    # The rule takes momentum to be summed as in SGD, or averaged as in Adam. With a train mode,
+    # as in Schedule-Free, it is neither: it defines the weights that are evaluated.
+    traits = traits or traits_of(optimizer)
+    known = traits.sums_momentum != traits.adaptive and "train_mode" not in groups[0]
+    return values.pop() if known else None
 
 
 class GroupWriter:
@@ -76,11 +68,5 @@ class GroupWriter:
         for group in self.optimizer.param_groups:
             if momentum is None and "initial_momentum" not in group:
                 continue
-            own = group.setdefault("initial_momentum", _momentum_of(group))
-            value = own if momentum is None else momentum
-            if "betas" not in group:
-                group["momentum"] = value
-            elif torch.is_tensor(group["betas"][0]):
-                group["betas"][0].fill_(value)
-            else:
-                group["betas"] = (value, *group["betas"][1:])
+            own = group.setdefault("initial_momentum", momentum_of(group))
+            set_momentum(group, own if momentum is None else momentum)

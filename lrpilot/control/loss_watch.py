@@ -18,6 +18,7 @@ class LossQueue:
         self.lag = 0
 
     def push(self, loss: Tensor) -> None:
+        """A loss, or a sum of losses and their count. A count of 0 gives no loss."""
         arrived = None
         if loss.is_cuda:
             self.lag, arrived, stream = (
@@ -31,16 +32,17 @@ class LossQueue:
 
     def pop(self, everything: bool) -> list[float]:
         count = len(self.waiting) - (0 if everything else self.lag)
-        return [_read(*self.waiting.popleft()) for _ in range(count)]
+        return [loss for _ in range(count) for loss in _read(*self.waiting.popleft())]
 
     def peek(self) -> list[float]:
-        return [_read(*entry) for entry in self.waiting]
+        return [loss for entry in self.waiting for loss in _read(*entry)]
 
 
-def _read(loss: Tensor, arrived: torch.cuda.Event | None) -> float:
+def _read(loss: Tensor, arrived: torch.cuda.Event | None) -> list[float]:
     if arrived is not None and not arrived.query():
         arrived.synchronize()
-    return float(loss.numpy())
+    total, count = loss.numpy().tolist() if loss.dim() else (float(loss.numpy()), 1)
+    return [total / count] if count else []
 
 
 @dataclass
@@ -55,7 +57,7 @@ class BlowUpAlarm:
     def rings(self, loss: float) -> bool:
         finite = math.isfinite(loss)
         if self.first is None:
-            if finite:
+            if finite and loss:  # a loss that starts at 0 has yet to be switched on
                 self.first = self.mean = loss
             return False
         # Spikes in a loss that is nearly zero are ordinary, so half the first loss is a floor.

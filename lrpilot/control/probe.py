@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lrpilot.control.controls import ROLES, VECTOR_ROLES
 from lrpilot.control.features import network_features
 from lrpilot.control.groups import role_of
 from lrpilot.control.rules import Reading
+from lrpilot.control.shards import coordinates, is_sharded, read_shard
 
 LAYERS = 16
 COORDINATES = 512
@@ -67,7 +69,9 @@ def plan_sample(shapes: Sequence[torch.Size], roles: Sequence[str | None]) -> Sa
 def probe_groups(groups: Sequence[dict[str, Any]]) -> tuple["Probe", SamplePlan]:
     """A probe of the weights that learn in an optimizer's groups."""
     ordered = sorted(groups, key=lambda group: ROLES.index(role_of(group) or "middle"))
-    everything = [(p, role_of(group)) for group in ordered for p in group["params"]]
+    everything = [
+        (p, role_of(group)) for group in ordered for p in group["params"] if not is_lazy(p)
+    ]
     tensors, roles = zip(
         *([x for x in everything if x[0].requires_grad] or everything), strict=True
     )
@@ -90,7 +94,7 @@ class Probe:
         return self._read([tensor.detach() for tensor in self.tensors])
 
     def gradients(self) -> Tensor:
-        return self._read([tensor.grad for tensor in self.tensors]) * self.live
+        return self._read([tensor.grad for tensor in self.tensors]).detach() * self.live
 
     def _read(self, tensors: Sequence[Tensor | None]) -> Tensor:
         device = self.tensors[0].device  # the model may have moved since the probe was made
@@ -98,8 +102,21 @@ class Probe:
         rows = []
         for tensor, index in zip(tensors, self.index, strict=True):
             if tensor is None:
-                rows.append(torch.zeros(COORDINATES, device=device))
+                rows.append(torch.zeros(COORDINATES, dtype=torch.float32, device=device))
             else:
-                dense = tensor.to_dense() if tensor.is_sparse else tensor
-                rows.append(dense.take(index.to(dense.device)).to(device, torch.float32))
+                values = _values_at(tensor, index.to(tensor.device))
+                rows.append(values.real.to(device, torch.float32))
         return torch.stack(rows)
+
+
+def _values_at(tensor: Tensor, index: Tensor) -> Tensor:
+    """`Tensor.take`, which MPS lacks, for any layout and with no copy of the tensor."""
+    if is_sharded(tensor):
+        return read_shard(tensor, index)
+    if tensor.layout != torch.strided:
+        width = tensor.numel() // len(tensor)
+        rows = tensor.to_sparse_coo().index_select(0, index // width).to_dense()
+        return rows.reshape(len(index), width).gather(1, (index % width)[:, None])[:, 0]
+    if tensor.is_contiguous():
+        return tensor.view(-1).index_select(0, index)
+    return tensor[coordinates(index, tensor.shape)]

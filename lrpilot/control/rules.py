@@ -17,11 +17,17 @@ from lrpilot.control.features import (
     LossFeatures,
     MotionFeatures,
 )
+from lrpilot.control.timetable import (
+    OPEN_DECISIONS,
+    OPEN_STEPS,
+    WARMUP_SHARE,  # noqa: F401
+    Timetable,
+    warmup_and_decay,  # noqa: F401
+)
 from lrpilot.renamed import formerly, moved_from
 
 __getattr__ = moved_from(__name__)
 
-WARMUP_SHARE = 0.1
 START_LEVEL = 1e-5
 LEVEL_BOUNDS = (1e-9, 30.0)
 DIRECT_BOUNDS = (1e-6, 0.1)
@@ -49,12 +55,6 @@ DIRECT_FEATURES = (
 )
 
 
-def warmup_and_decay(step: int, total_steps: int) -> float:
-    """The base schedule: linear up to 1 over a tenth of the run, then linear towards 0."""
-    warmup = max(1, round(WARMUP_SHARE * total_steps))
-    return min((step + 1) / warmup, (total_steps - step) / (total_steps - warmup + 1))
-
-
 @formerly(stands_for="weights_per_sample")
 @dataclass
 class Reading:
@@ -74,6 +74,8 @@ class Reading:
 class Rule(ABC):
     feature_names: ClassVar[tuple[str, ...]]
     observes_validation: ClassVar[bool] = False  # if not, it observes a sample of the weights
+    bounds: ClassVar[tuple[float, float]]  # of the level
+    window_power: ClassVar[int]  # windows end at this power of the share of decisions made
 
     total_steps: int
     decisions: int
@@ -84,16 +86,70 @@ class Rule(ABC):
     decision: int = 0  # how many have been made
     begin: int = 0  # the current window is steps [begin, end)
     end: int = 0
+    timetable: Timetable = field(default_factory=Timetable, kw_only=True)
 
     @property
     def finished(self) -> bool:
         """Whether the current window is the last."""
-        return self.end >= self.total_steps
+        return self.end >= self.total_steps and not self.timetable.open_ended
 
-    def _open_window(self, power: int) -> None:
+    @property
+    def planned_steps(self) -> int:
+        return self.total_steps - self.timetable.waited
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that is done at the window's end."""
+        return (self.end - self.timetable.waited) / self.planned_steps
+
+    def shape(self, step: int) -> float:
+        """The base schedule, which the level multiplies."""
+        return self.timetable.shape(step, self.total_steps)
+
+    def _share_at(self, decision: int) -> float:
+        return min(1.0, decision / self.decisions) ** self.window_power
+
+    def _window_end(self, decision: int) -> int:
+        return self.timetable.waited + round(self._share_at(decision) * self.planned_steps)
+
+    def _recede(self, step: int) -> None:
+        """Move an open-ended run's horizon, so that `step` is no further on than its held share."""
+        held, waited = max(1, int(OPEN_DECISIONS * self.decisions)), self.timetable.waited
+        share = min(self._share_at(held), OPEN_DECISIONS)
+        self.total_steps = waited + max(OPEN_STEPS, math.ceil((step - waited) / share))
+        self.decision = min(self.decision, held)
+
+    def _open_window(self) -> None:
+        if self.timetable.open_ended:
+            self._recede(self.end)
         self.decision += 1
-        share = min(1.0, self.decision / self.decisions) ** power
-        self.begin, self.end = self.end, max(self.end + 1, round(share * self.total_steps))
+        self.begin, self.end = self.end, max(self.end + 1, self._window_end(self.decision))
+
+    def replan(self, step: int, total_steps: int | None, decay: bool = False) -> None:
+        """Go on from `step` as a run of this length would. `decay` lets the rate only fall."""
+        height = self.shape(max(self.timetable.waited, min(step, self.total_steps) - 1))
+        self.timetable.open_ended = total_steps is None
+        if total_steps is None:
+            self._recede(step)
+        else:
+            self.total_steps = total_steps
+        self.timetable.bend(step, height, self.total_steps, decay)
+        self.decision = next(d for d in range(1, self.decisions + 1) if self._window_end(d) > step)
+        end = self._window_end(self.decision)
+        if step >= self.end:
+            self._settle()
+        self.end = min(self.end, end) if self.begin < step < self.end else end
+
+    def wait(self, step: int) -> None:
+        """Strike the window up to `step` from the plan, and look again after one more step."""
+        self.timetable.waited += step - self.begin
+        self.begin, self.end = step, step + 1
+        if self.timetable.open_ended:
+            self._recede(step)
+        self._settle()
+
+    def _settle(self) -> None:  # noqa: B027
+        """End the change that a decision spreads over its window."""
 
     def window_rates(self) -> list[float]:
         return [self.rate(step) for step in range(self.begin, self.end)]
@@ -105,6 +161,10 @@ class Rule(ABC):
     @abstractmethod
     def act(self, action: Any) -> None:
         """Take a decision and open its window."""
+
+    @abstractmethod
+    def without_climb(self, action: Any) -> Any:
+        """The nearest action that does not raise the level."""
 
     @abstractmethod
     def rate(self, step: int) -> float:
@@ -129,7 +189,10 @@ class Rule(ABC):
 
     def restarted(self) -> "Rule":
         """The same rule before its first decision, to replay a run's actions on."""
-        return dataclasses.replace(self, level=self.first_level, decision=0, begin=0, end=0)
+        timetable = Timetable(flat=self.timetable.flat)
+        return dataclasses.replace(
+            self, level=self.first_level, decision=0, begin=0, end=0, timetable=timetable
+        )
 
 
 @dataclass
@@ -137,6 +200,8 @@ class LevelRule(Rule):
     """`LRPilot-v0`: the action scales the level of the base schedule."""
 
     feature_names: ClassVar[tuple[str, ...]] = LEVEL_FEATURES
+    bounds = LEVEL_BOUNDS
+    window_power = 2  # the level must be found early, and then matters less
 
     adaptive: bool = True
     previous_level: float = 0.0
@@ -145,20 +210,25 @@ class LevelRule(Rule):
     motion: MotionFeatures = field(default_factory=MotionFeatures)
 
     def act(self, action: Any) -> None:
-        # Windows grow with the square: the level must be found early, and then matters less.
-        self._open_window(power=2)
+        self._open_window()
         self.previous_level = self.level = min(self.level, self.max_lr)
         wanted = self.level * self.action_range ** min(1.0, max(-1.0, _scalar(action)))
         self.level = min(max(wanted, LEVEL_BOUNDS[0]), LEVEL_BOUNDS[1], self.max_lr)
         self.last_action = math.log(self.level / self.previous_level, self.action_range)
 
+    def without_climb(self, action: Any) -> Any:
+        return min(_scalar(action), 0.0)
+
+    def _settle(self) -> None:
+        self.previous_level = self.level
+
     def _share(self, step: int) -> float:
         """A decision takes effect bit by bit, over its window."""
-        return (step + 1 - self.begin) / (self.end - self.begin)
+        return min(1.0, (step + 1 - self.begin) / (self.end - self.begin))
 
     def rate(self, step: int) -> float:
         level = self.previous_level * (self.level / self.previous_level) ** self._share(step)
-        return min(level * warmup_and_decay(step, self.total_steps), self.max_lr)
+        return min(level * self.shape(step), self.max_lr)
 
     def _boosts(self, roles: Sequence[str | None]) -> np.ndarray | None:
         """See `MotionFeatures.update`."""
@@ -171,10 +241,10 @@ class LevelRule(Rule):
     def _features(self, reading: Reading) -> list[float]:
         steps = self.end - self.begin
         features = [
-            self.end / self.total_steps,
+            self.progress,
             self.decision / self.decisions,
             # Capped a little beyond the longest training task: further out, it would be a guess.
-            math.log(min(self.total_steps, 3000)),
+            math.log(min(self.planned_steps, 3000)),
             math.log(min(steps, 200) + 1),
             self.last_action,
             float(self.adaptive),
@@ -187,7 +257,7 @@ class LevelRule(Rule):
             reading.sample[:, :matrices],
             reading.weights_per_sample,
             steps=steps,
-            shape=warmup_and_decay(self.end - 1, self.total_steps),
+            shape=self.shape(self.end - 1),
             rate=LevelRule.rate(self, self.end - 1),
             loss_scale=self.loss.scale,
             adaptive=self.adaptive,
@@ -202,15 +272,18 @@ class DirectRule(Rule):
 
     feature_names = DIRECT_FEATURES
     observes_validation = True
+    bounds = DIRECT_BOUNDS
+    window_power = 1
 
     discrete: bool = True
     predictions: np.ndarray | None = None
 
     def __post_init__(self) -> None:
+        self.timetable.flat = True
         self._set(self.level)
 
     def act(self, action: Any, noise: float = 0.0) -> None:
-        self._open_window(power=1)
+        self._open_window()
         up, down = self.action_range, 1 / self.action_range
         value = _scalar(action)
         if self.discrete and value not in (0, 1, 2):
@@ -218,11 +291,15 @@ class DirectRule(Rule):
         factor = (up, down, 1.0)[int(value)] if self.discrete else min(up, max(down, value))
         self._set(self.level * factor + noise)
 
+    def without_climb(self, action: Any) -> Any:
+        value = _scalar(action)
+        return (value or 2) if self.discrete else min(value, 1.0)
+
     def _set(self, rate: float) -> None:
         self.level = min(max(rate, DIRECT_BOUNDS[0]), DIRECT_BOUNDS[1], self.max_lr)
 
     def rate(self, step: int) -> float:
-        return self.level
+        return self.level * self.shape(step)
 
     def back_off(self, factor: float) -> None:
         self._set(self.level / factor)

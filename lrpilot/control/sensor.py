@@ -1,46 +1,63 @@
-"""Watches an optimizer from outside: counts its real steps, and samples the ones asked for."""
+"""Watches an optimizer from outside: counts its real steps, and samples the one asked for."""
 
+import math
+import warnings
 import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lrpilot.control.groups import innermost
-from lrpilot.control.probe import Probe, probe_groups
+from lrpilot.control import misuse
+from lrpilot.control.nesting import innermost
+from lrpilot.control.probe import Probe
 from lrpilot.control.rules import Reading
+from lrpilot.control.sampled import SampledWeights
+from lrpilot.control.shards import is_sharded, join_shards, local_part
+from lrpilot.errors import UserError
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+_UNHEARD_STEPS = 50
 
 
 class Sensor:
     def __init__(self, optimizer: Optimizer, groups: int) -> None:
         """It samples the first `groups` groups: later ones would change what the features mean."""
         self.optimizer, self.groups = innermost(optimizer), groups
-        self.steps, self.armed = 0, False
-        self.probe: Probe | None = None
+        # Calls are counted by their first tensor, since DeepSpeed makes one for each group.
+        self.calls: Counter[int] = Counter()
+        self.key = self.depth = self.carried = self.due = 0
+        self.completed = self.sampling = self.searching = self.has_gradient = self.heard = False
         self.before: Tensor | None = None
+        self.after: Tensor | None = None
         self.gradients: Tensor | None = None
-        # A replayed CUDA graph calls no hook. It needs a tensor rate, so with one, and until an
+        self.sampled: SampledWeights | None = None
+        # A replayed CUDA graph calls no hook. It needs a rate on the GPU, so with one, and until an
         # eager step is seen, every call of the scheduler is trusted to follow a step.
-        self.blind = torch.is_tensor(self.optimizer.param_groups[0]["lr"])
-        self._probe().weights()  # sends the indices to the device now, and not mid-run
+        self.rate = self.optimizer.param_groups[0]["lr"]
+        self.blind = torch.is_tensor(self.rate) and self.rate.is_cuda
+        if not any(map(is_lazy, self._tensors())):  # else the first step is soon enough
+            self._follow().probe.weights()  # sends the indices to the device now, not mid-run
         self._hook()
 
     def _hook(self) -> None:
         me = weakref.ref(self)  # a discarded scheduler must not live on in its optimizer
 
-        def before(*_: Any) -> None:
-            if (sensor := me()) is not None:
-                sensor._starting()
+        def before(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+            return None if (sensor := me()) is None else sensor._starting(args, kwargs)
 
         def after(*_: Any) -> None:
             if (sensor := me()) is not None:
                 sensor._stepped()
 
         for handle in (
-            self.optimizer.register_step_pre_hook(before),
-            self.optimizer.register_step_post_hook(after),
+            self.optimizer.register_step_pre_hook(torch.compiler.disable(before)),
+            self.optimizer.register_step_post_hook(torch.compiler.disable(after)),
         ):
             weakref.finalize(self, handle.remove)
 
@@ -48,50 +65,174 @@ class Sensor:
         self.__dict__.update(state)
         self._hook()
 
-    def _starting(self) -> None:
-        if self.armed and not _capturing():  # again: weights may have been loaded since
-            self.arm(True)
+    def _tensors(self) -> Iterator[Tensor]:
+        return (tensor for group in self.optimizer.param_groups for tensor in group["params"])
+
+    def _follow(self) -> SampledWeights:
+        groups = self.optimizer.param_groups[: self.groups]
+        if self.sampled is None:
+            self.sampled = SampledWeights.choose(groups)
+        elif len(groups) == self.groups:  # else this is a step for one of them
+            self.sampled = self.sampled.follow(groups)
+        return self.sampled
+
+    @property
+    def probe(self) -> Probe:
+        return (self.sampled or self._follow()).probe
+
+    @property
+    def network(self) -> list[float]:
+        return self._follow().plan.network
+
+    def _starting(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        if _capturing():
+            if not all(torch.is_tensor(group["lr"]) for group in self.optimizer.param_groups):
+                raise UserError(misuse.RATE_IN_GRAPH)
+            return None
+        self.depth += 1  # a subclass's step may call its parent's, which has hooks too
+        if self.depth == 1:
+            self.key = id(next(self._tensors(), None))
+            self.sampling = self.carried + self.calls[self.key] + 1 == self.due
+            if self.sampling and self.steps < self.due:
+                self.before, self.gradients = self._follow().probe.weights(), None
+                self.has_gradient = False
+        if not self.sampling:
+            return None
+        # Before the step, since some optimizers overwrite them. A closure has yet to make them.
+        self._read_gradients()
+        if callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": self._then_read_gradients(closure)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._then_read_gradients(args[1]), *args[2:]), kwargs
+        return None
+
+    def _then_read_gradients(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self._read_gradients()
+            return loss
+
+        return wrapped
+
+    def _read_gradients(self) -> None:
+        rows = self.probe.gradients()
+        # GradScaler leaves the unscaling to a fused optimizer.
+        if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
+            rows = rows / torch.as_tensor(scale).to(rows.device)
+        if self.gradients is None:
+            self.gradients = torch.zeros_like(rows)
+        groups = self.optimizer.param_groups
+        signs = {id(p): -1 if g.get("maximize") else 1 for g in groups for p in g["params"]}
+        for row, tensor in enumerate(self.probe.tensors):
+            if id(tensor) in signs:
+                self.gradients[row] = rows[row] * signs[id(tensor)]
+        if self.searching and not self.has_gradient:
+            self.has_gradient = any(_is_nonzero(tensor.grad) for tensor in self._tensors())
 
     def _stepped(self) -> None:
         self.blind = _capturing()
-        if not self.blind:
-            self.steps += 1
-            if self.armed:  # now, because many loops zero the gradients before the scheduler's turn
-                self.gradients = self._probe().gradients()
+        if self.blind:
+            return
+        self.depth = max(0, self.depth - 1)
+        if self._skipped():
+            return
+        self.completed = True
+        if self.sampling:
+            self.after = self.probe.weights()
+        if not self.depth:
+            self.calls[self.key] += 1
+            unheard = not self.heard and self.steps == _UNHEARD_STEPS
+            if unheard and self.optimizer.param_groups[0]["lr"] is self.rate:
+                self.heard = True
+                warnings.warn(misuse.NEVER_CALLED, stacklevel=2)
+
+    def _skipped(self) -> bool:
+        """A GPU is asked only where a decision is about to wait for it anyway."""
+        overflow = getattr(self.optimizer, "found_inf", None)
+        if torch.is_tensor(overflow) and (self.sampling or overflow.is_cpu) and bool(overflow):
+            return True
+        # torch.distributed.checkpoint makes an optimizer's state by a step at a rate of 0.
+        rates = (group["lr"] for group in self.optimizer.param_groups)
+        return all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates)
+
+    @property
+    def steps(self) -> int:
+        """How many the optimizer has taken since `take_steps`."""
+        # After a step that raised, the depth is wrong and the next one shows only as completed.
+        return self.carried + max(self.calls.values(), default=0) or int(self.completed)
 
     def take_steps(self) -> int:
-        """How many steps the optimizer has taken since the last call."""
-        steps, self.steps = max(self.steps, self.blind), 0
-        return int(steps)
+        steps = max(self.steps, int(self.blind))
+        self.calls.clear()
+        self.carried, self.depth, self.completed, self.sampling = 0, 0, False, False
+        self.heard = True
+        return steps
 
-    def arm(self, armed: bool) -> None:
-        """Say whether the next step is to be sampled."""
-        self.armed, self.gradients = armed, None
-        self.before = self._probe().weights() if armed else None
+    def arm(self, armed: int, searching: bool = False) -> None:
+        """Sample that one of the coming steps, counted from 1, or with 0 none.
 
-    def _probe(self) -> Probe:
-        groups = self.optimizer.param_groups[: self.groups]
-        first = next(p for group in groups for p in group["params"])
-        # Accelerate swaps the parameters of a model that it moves.
-        if self.probe is None or first is not self.first:
-            self.probe, self.plan = probe_groups(groups)
-            self.first: Tensor = first
-        return self.probe
+        With `searching`, `has_gradient` says whether any weight at all had one in that step.
+        """
+        self.due, self.searching = int(armed), searching
+        self.rate = self.optimizer.param_groups[0]["lr"]
+        if not self.steps:
+            self.after = self.gradients = None
+            self.before = self._follow().probe.weights() if self.blind and armed == 1 else None
+
+    @property
+    def has_sample(self) -> bool:
+        return self.before is not None and (self.after is not None or self.blind)
 
     def sample(self) -> np.ndarray:
-        """See `Reading.sample`. This waits for the device."""
-        probe = self._probe()
-        after = probe.weights()
-        before = after if self.before is None else self.before.to(after.device)
-        gradients = probe.gradients() if self.gradients is None else self.gradients
-        return torch.stack([before, after, gradients]).cpu().numpy()
+        """See `Reading.sample`. This waits for the device, and for the other shards' ranks."""
+        if self.gradients is None:
+            self.has_gradient = False
+            self._read_gradients()
+        assert self.gradients is not None
+        after = self.probe.weights() if self.after is None else self.after
+        before = after if self.before is None else self.before
+        sample = torch.stack([part.to(after.device) for part in (before, after, self.gradients)])
+        return join_shards(sample, self.probe.tensors).cpu().numpy()
 
     def reading(self) -> Reading:
-        return self.plan.reading(self.sample())
+        return (self.sampled or self._follow()).plan.reading(self.sample())
 
     def output_weight(self) -> np.ndarray:
-        last_matrix = self._probe().tensors[self.plan.output_row]
-        return last_matrix.detach().float().flatten().cpu().numpy()
+        """Of a sharded layer, this rank's part."""
+        last_matrix = self._follow().probe.tensors[self._follow().plan.output_row]
+        return local_part(last_matrix.detach()).float().flatten().cpu().numpy()
+
+    def state(self) -> dict[str, Any]:
+        """With the step just taken, for a save that comes before the scheduler's turn."""
+        step = [self.before, self.after, self.gradients] if self.steps else [None] * 3
+        return {
+            "sampled_groups": self.groups,
+            "sampled": self.sampled and self.sampled.state(),
+            "unannounced_steps": self.steps,
+            "unannounced_sample": [None if part is None else part.cpu() for part in step],
+            "has_gradient": self.has_gradient,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Formats 1 and 2 hold no choice of weights."""
+        self.take_steps()
+        self.groups, self.carried = state["sampled_groups"], state["unannounced_steps"]
+        groups, choice = self.optimizer.param_groups[: self.groups], state.get("sampled")
+        self.sampled = None
+        if not any(map(is_lazy, self._tensors())):
+            self.sampled = choice and SampledWeights.from_state(groups, choice)
+            self._follow().probe.weights()
+        self.before, self.after, self.gradients = state.get("unannounced_sample", [None] * 3)
+        self.has_gradient = state.get("has_gradient", False)
+        if self.sampled and any(map(is_sharded, self.sampled.probe.tensors)):
+            self.before = None  # it was one rank's part, so the next step is sampled instead
+
+
+def _is_nonzero(gradient: Tensor | None) -> bool:
+    if gradient is None:
+        return False
+    values = gradient._values() if gradient.is_sparse else local_part(gradient)
+    return bool(values.numel() and torch.linalg.vector_norm(values, math.inf) != 0)
 
 
 def _capturing() -> bool:

@@ -1,4 +1,4 @@
-"""A driver's state as plain values and tensors, which load with `weights_only=True`.
+"""The state of a driver or a `PilotLR` as plain values, which load with `weights_only=True`.
 
 The keys below are the file format. When an attribute is renamed, its key stays: write the entry
 as "key:attribute".
@@ -11,15 +11,20 @@ import numpy as np
 import torch
 
 from lrpilot.control.all_controls import AllControlsRule
-from lrpilot.control.driver import EpisodeDriver
+from lrpilot.control.controls import Controls
+from lrpilot.control.driver import EpisodeDriver, replay
 from lrpilot.control.features import LossFeatures, MotionFeatures, RoleFeatures
 from lrpilot.control.loss_watch import BlowUpAlarm
 from lrpilot.control.rules import DirectRule, LevelRule, Rule
+from lrpilot.control.timetable import Timetable
+from lrpilot.errors import UserError
 
-_RULE = "total_steps decisions action_range first_level level max_lr decision begin end"
+STATE_FORMAT = 3
+_RULE = "total_steps decisions action_range first_level level max_lr decision begin end timetable"
 _LEVEL_RULE = f"{_RULE} adaptive previous_level last_action loss motion"
 KEYS: dict[type, str] = {
-    EpisodeDriver: "last_epoch:step losses history alarm",
+    EpisodeDriver: "last_epoch:step losses history alarm validations first_plan",
+    Timetable: "open_ended flat waited turn height ramp decaying",
     BlowUpAlarm: "first mean deviation streak",
     DirectRule: f"{_RULE} discrete predictions",
     LevelRule: _LEVEL_RULE,
@@ -66,3 +71,34 @@ def driver_state(driver: EpisodeDriver) -> dict[str, Any]:
 
 def driver_from_state(state: dict[str, Any]) -> EpisodeDriver:
     return _restore(EpisodeDriver(rule_from_state(state["rule"]), back_off=True), state)
+
+
+def packed(run: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's state, with the same keys at every step and for every controller.
+
+    torch.distributed.checkpoint loads only into the keys and shapes that a fresh scheduler has. It
+    takes a tuple as one value, whatever is inside.
+    """
+    stamp = {"format": STATE_FORMAT}
+    return stamp | {"last_epoch": run["last_epoch"], "run": (stamp | run,)}
+
+
+def check_state(state: Any) -> dict[str, Any]:
+    """A scheduler's state of any format, unpacked."""
+    if not isinstance(state, dict) or "format" not in state or not {"rule", "run"} & set(state):
+        raise UserError("This is not the state of a PilotLR. Save `scheduler.state_dict()`.")
+    if state["format"] > STATE_FORMAT:
+        raise UserError(
+            f"The scheduler's state has the newer format {state['format']}. Upgrade lrpilot."
+        )
+    return state["run"][0] if "run" in state else state
+
+
+def controls_of(state: dict[str, Any]) -> list[Controls]:
+    """Those of every step that a saved PilotLR has taken."""
+    return replay(driver_from_state(check_state(state)))
+
+
+def rates_of(state: dict[str, Any]) -> list[float]:
+    """The rate of every such step, for the fastest group and before any role's factor."""
+    return [controls.rate for controls in controls_of(state)]

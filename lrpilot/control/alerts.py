@@ -1,0 +1,54 @@
+"""Signs that a run is going wrong, each with what to do about it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lrpilot.control.driver import EpisodeDriver
+from lrpilot.control.rules import LevelRule
+
+_BOUND_DECISIONS, _STILL_DECISIONS, _BACK_OFFS, _WAITED_STEPS = 3, 6, 3, 200
+_RESCALE = "With SGD, scale the loss so that it is of order 1, or use Adam."
+
+
+@dataclass
+class Alerts:
+    still: int = 0  # decisions in a row since which no sampled weight with a gradient has moved
+
+    def after_reading(self, driver: EpisodeDriver) -> None:
+        if isinstance(rule := driver.rule, LevelRule) and rule.motion.seen is not None:
+            assert rule.motion.previous_move is not None
+            self.still = 0 if rule.motion.previous_move[rule.motion.seen].any() else self.still + 1
+
+    def messages(self, driver: EpisodeDriver) -> Iterator[str]:
+        """They hold no figure that changes, so that each can be given once."""
+        rule, (low, high) = driver.rule, driver.rule.bounds
+        levels = [entry["level"] for entry in driver.history if entry["reason"] == "decision"]
+        if len(recent := levels[-_BOUND_DECISIONS:]) == _BOUND_DECISIONS:
+            if min(recent) > high / 2:
+                yield (
+                    f"PilotLR's level sits at its upper bound of {high:g}: the steps still look "
+                    f"too small. {_RESCALE} If only a few weights learn, pass max_lr."
+                )
+            if max(recent) < 2 * low:
+                yield (
+                    f"PilotLR's level sits at its lower bound of {low:g}: the steps still look "
+                    f"too large. Check the loss and the gradients for inf and NaN. {_RESCALE}"
+                )
+        if self.still >= _STILL_DECISIONS:
+            yield (
+                "PilotLR sees weights that do not move, so it cannot judge the rate and may raise "
+                "it too far. If only a few rows of a table learn, make those a parameter of their "
+                f"own, or pass max_lr. Keep the weights in float32. {_RESCALE}"
+            )
+        if rule.timetable.waited >= min(_WAITED_STEPS, rule.total_steps / 2):
+            yield (
+                "PilotLR is waiting for a gradient, and the weights do not move. Unless the loss "
+                "is meant to be off, check that backward() comes before optimizer.step() and "
+                "zero_grad() does not, and that the optimizer holds this model's weights."
+            )
+        if sum(entry["reason"] == "back-off" for entry in driver.history) >= _BACK_OFFS:
+            yield (
+                "PilotLR has backed off repeatedly, because the loss keeps blowing up. Check the "
+                "data for NaN, clip the gradients or pass max_lr. If the loss jumps by design, "
+                f"pass back_off=False. {_RESCALE}"
+            )

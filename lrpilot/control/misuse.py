@@ -1,0 +1,139 @@
+"""Set-ups in which PilotLR cannot work. Each is stopped with its cause and its cure."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lrpilot.control.nesting import algorithm_of, innermost
+from lrpilot.control.traits import Traits, traits_of
+from lrpilot.errors import UserError
+from lrpilot.fields import COUNT
+
+_EVERY_STEP = (
+    "Call scheduler.step(loss) after every optimizer.step(), and count total_steps in optimizer "
+    'steps. In Lightning use lrpilot.integrations.lightning.PilotCallback, or "interval": "step".'
+)
+NEVER_CALLED = f"PilotLR.step() has not been called yet, so the rate is not moving. {_EVERY_STEP}"
+MISSED_STEPS = "PilotLR.step() should follow every optimizer step, not every epoch."
+NO_STEPS = (
+    "PilotLR has seen no optimizer.step(), so the rate is not moving. Build it on the optimizer "
+    "that takes the steps, and check that GradScaler is not skipping them all."
+)
+NO_LOSS = (
+    "PilotLR has not been given the loss, and chooses worse without it. Call "
+    "scheduler.step(loss), or scheduler.observe(loss) where a framework calls step()."
+)
+EPOCH = (
+    "PilotLR.step() was given an epoch or a step number. It counts steps itself, and takes the "
+    "batch's loss, as a tensor or a float: call scheduler.step(loss)."
+)
+SEQUENTIAL = (
+    "PilotLR cannot run inside SequentialLR, or have its last_epoch set. It has its own warm-up "
+    "and decay, so use it alone. To resume, call load_state_dict."
+)
+OTHER_WRITER = (
+    "Something besides PilotLR sets the optimizer's rate at every step: another scheduler, "
+    "ChainedScheduler or a warm-up in the loop. Remove it: PilotLR has its own warm-up and decay, "
+    "keeps the ratios between the groups' first rates, and takes max_lr."
+)
+RATE_IN_GRAPH = (
+    "A CUDA graph would keep this step's rate for ever. Build the optimizer with "
+    'lr=torch.tensor(1e-3, device="cuda"), which PilotLR updates in place.'
+)
+_LONGEST_GAP = 5  # optimizer steps for one call, as a GAN's critic may take
+_TELLING_VALUES = 5
+
+
+def checked_length(total_steps: Any) -> int | None:
+    if isinstance(total_steps, float) and total_steps % 1 == 0:
+        total_steps = int(total_steps)
+    if total_steps is None or COUNT[0](total_steps):
+        return None if total_steps is None else int(total_steps)
+    unknown = (
+        " Lightning gives this when it cannot tell the run's length: set Trainer(max_steps=...)."
+        if total_steps in (-1, math.inf)
+        else ""
+    )
+    raise UserError(
+        f"total_steps is {total_steps!r}; it must be {COUNT[1]}, or None for a run whose length "
+        f"is unknown.{unknown}"
+    )
+
+
+def checked_traits(optimizer: Optimizer) -> Traits:
+    inner = innermost(optimizer)
+    if not hasattr(inner, "_optimizer_step_pre_hooks") or not hasattr(type(inner).step, "hooked"):
+        raise UserError(
+            f"PilotLR cannot watch the steps of a {type(optimizer).__name__}. Pass a torch.optim."
+            "Optimizer whose __init__ has run. If there are several, give each its own PilotLR."
+        )
+    name, groups = type(algorithm_of(inner)).__name__, inner.param_groups
+    if not any(group["params"] for group in groups):
+        raise UserError(
+            f"{name} holds no weights for PilotLR to watch, as under DeepSpeed's ZeRO stage 3. "
+            "Shard the model with FSDP2 instead."
+        )
+    if any(group.get("lr") is None or group.get("relative_step") for group in groups):
+        raise UserError(
+            f"{name} has no rate for PilotLR to set. Build it with lr=1e-3, and for Adafactor "
+            "with relative_step=False and warmup_init=False."
+        )
+    searches = any("line_search_fn" in group for group in groups)
+    if searches or not (traits := traits_of(inner)).follows_rate:
+        raise UserError(
+            f"{name} finds its own step size, so PilotLR cannot steer it. Run it without PilotLR, "
+            "or use an optimizer such as AdamW or SGD."
+        )
+    return traits
+
+
+class LoopCheck:
+    """Mistakes that show only in how `step` is called."""
+
+    def __init__(self) -> None:
+        self.first_values: list[float] = []
+        self.has_losses = False
+        self.calls = self.long_gaps = self.overwrites = 0
+
+    def loss(self, value: Any) -> None:
+        """Epochs are whole numbers, or as in `epoch + i / batches` rise by equal amounts."""
+        if self.has_losses:
+            return
+        if isinstance(value, numbers.Integral):
+            raise UserError(EPOCH)
+        if not isinstance(value, float):
+            self.has_losses = True
+            return
+        self.first_values.append(value)
+        if len(self.first_values) == _TELLING_VALUES:
+            rises = [b - a for a, b in itertools.pairwise(self.first_values)]
+            if min(rises) > 0 and math.isclose(min(rises), max(rises), rel_tol=1e-6):
+                self.first_values = []
+                raise UserError(EPOCH)
+            self.has_losses = True
+
+    def gap(self, steps: int, total_steps: int, finished: bool) -> None:
+        """A few steps for one call cost little. One long gap, later on, is caught up with."""
+        most = 1 if finished else min(_LONGEST_GAP, max(1, total_steps // 100))
+        self.calls, self.long_gaps = self.calls + 1, self.long_gaps + 1 if steps > most else 0
+        if self.long_gaps > 1 or (self.calls == 1 and steps > 2 * _LONGEST_GAP):
+            raise UserError(
+                f"The optimizer took {steps} steps for one call of PilotLR.step(), as if that were "
+                f"called once an epoch. {_EVERY_STEP}"
+            )
+
+    def rates(self, groups: Sequence[dict[str, Any]], written: Sequence[float]) -> None:
+        """A rate of 0 freezes a group, which does no harm. A GPU's rate is not read."""
+        changed = any(
+            group["lr"] != 0 and not math.isclose(group["lr"], rate, rel_tol=1e-2)
+            for group, rate in zip(groups, written, strict=False)
+            if not torch.is_tensor(group["lr"]) or group["lr"].is_cpu
+        )
+        self.overwrites = self.overwrites + 1 if changed else 0
+        if self.overwrites > 2:  # loading the optimizer's state changes it once
+            raise UserError(OTHER_WRITER)
