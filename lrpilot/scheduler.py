@@ -289,9 +289,11 @@ class PilotLR(LRScheduler):
         self._validations = list(state.get("new_validations", []))
         self._alerts, self._warned = Alerts(state.get("still_decisions", 0)), set(state["warned"])
         entries, wanted = len(self.history), self._asked_steps
-        if self._max_lr not in (None, driver.rule.max_lr):
-            driver.cap(float(self._max_lr or 0))
-        if wanted != (saved := state.get("asked_steps", driver.rule.total_steps)):
+        if self._max_lr is not None and self._max_lr != driver.rule.max_lr:
+            driver.cap(float(self._max_lr))
+        # They differ after a call of `replan` or `decay`, and either one means "go on".
+        saved = None if driver.rule.timetable.open_ended else driver.rule.total_steps
+        if wanted not in (saved, state.get("asked_steps", saved)):
             if wanted is None or wanted > driver.step:
                 driver.replan(wanted)
             else:

@@ -8,6 +8,25 @@ os.environ.setdefault("LRPILOT_CACHE", os.path.join(tempfile.gettempdir(), "lrpi
 torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session")
+def all_controls(tmp_path_factory):
+    """The file of a controller that sets each role's rate and the momentum."""
+    from support import lively_checkpoint
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        path = tmp_path_factory.mktemp("controller") / "all.dat"
+        return lively_checkpoint(path, "LRPilot-v0", controls="all", max_steps=12)
+
+
+@pytest.fixture(params=["level", "all"])
+def controller(request):
+    """PilotLR's options for each of its two rules."""
+    if request.param == "level":
+        return {}
+    return {"checkpoint": request.getfixturevalue("all_controls"), "max_lr": 0.03}
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

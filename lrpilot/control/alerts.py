@@ -1,5 +1,6 @@
 """Signs that a run is going wrong, each with what to do about it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,7 +23,10 @@ class Alerts:
     def messages(self, driver: EpisodeDriver) -> Iterator[str]:
         """They hold no figure that changes, so that each can be given once."""
         rule, (low, high) = driver.rule, driver.rule.bounds
-        levels = [entry["level"] for entry in driver.history if entry["reason"] == "decision"]
+        # A run of NaN backs off at every other step, so its history is not read in full each time.
+        entries = driver.history if driver.history[-1]["reason"] == "decision" else []
+        levels = [entry["level"] for entry in entries if entry["reason"] == "decision"]
+        back_offs = (entry for entry in reversed(driver.history) if entry["reason"] == "back-off")
         if len(recent := levels[-_BOUND_DECISIONS:]) == _BOUND_DECISIONS:
             if min(recent) > high / 2:
                 yield (
@@ -46,7 +50,7 @@ class Alerts:
                 "is meant to be off, check that backward() comes before optimizer.step() and "
                 "zero_grad() does not, and that the optimizer holds this model's weights."
             )
-        if sum(entry["reason"] == "back-off" for entry in driver.history) >= _BACK_OFFS:
+        if len(list(itertools.islice(back_offs, _BACK_OFFS))) == _BACK_OFFS:
             yield (
                 "PilotLR has backed off repeatedly, because the loss keeps blowing up. Check the "
                 "data for NaN, clip the gradients or pass max_lr. If the loss jumps by design, "

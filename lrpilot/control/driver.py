@@ -29,7 +29,7 @@ class EpisodeDriver:
         self.losses: list[float] = []  # of the current window
         self.history: list[dict[str, Any]] = []
         self.validations: list[float] = []
-        self.first_plan = [rule.total_steps, rule.timetable.open_ended, rule.max_lr]
+        self.first_plan: list[Any] = [rule.total_steps, rule.timetable.open_ended, rule.max_lr]
 
     def observe(self, reading: Reading) -> np.ndarray:
         reading.losses = self.losses

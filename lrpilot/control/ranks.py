@@ -81,7 +81,8 @@ class Ranks:
 
     @property
     def _store(self) -> Any:
-        store = dist.distributed_c10d._get_process_group_store(self.group or dist.group.WORLD)
+        group: Any = self.group or dist.group.WORLD
+        store = dist.distributed_c10d._get_process_group_store(group)
         return dist.PrefixStore(f"lrpilot/{self.serial}", store)
 
     def _first_proposal(self, value: Any) -> Any:

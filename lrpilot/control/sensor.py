@@ -177,7 +177,8 @@ class Sensor:
         self.rate = self.optimizer.param_groups[0]["lr"]
         if not self.steps:
             self.after = self.gradients = None
-            self.before = self._follow().probe.weights() if self.blind and armed == 1 else None
+            may_be_replayed = torch.is_tensor(self.rate) and armed == 1  # so no hook may run
+            self.before = self._follow().probe.weights() if may_be_replayed else None
 
     @property
     def has_sample(self) -> bool:

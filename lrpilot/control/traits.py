@@ -88,7 +88,12 @@ def traits_of(optimizer: Optimizer) -> Traits:
     settings = {key: _on_host(value) for key, value in group.items() if key != "params"}
     settings |= {key: _PLAIN[key] for key in _PLAIN if key in settings} | {"lr": _RATE}
     kinds = type(inner).__mro__
-    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    with (
+        warnings.catch_warnings(),
+        torch.random.fork_rng(devices=[]),
+        torch.device("cpu"),
+        torch.compiler.set_stance("force_eager"),  # some compile their step, which takes long
+    ):
         warnings.simplefilter("ignore")
         # A class that needs more than its groups' settings is judged by the one that it extends.
         for kind in (kind for kind in kinds if issubclass(kind, Optimizer) and kind != Optimizer):

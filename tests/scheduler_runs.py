@@ -1,0 +1,73 @@
+"""A small run with roles, on any optimizer, whose batch depends on its step alone."""
+
+import io
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lrpilot import PilotLR, param_groups
+
+
+def network():
+    torch.manual_seed(0)
+    layers = [nn.Linear(8, 15), nn.Tanh(), nn.Linear(15, 16), nn.LayerNorm(16), nn.Linear(16, 1)]
+    return nn.Sequential(*layers)
+
+
+def batch(step):
+    x = torch.randn(32, 8, generator=torch.Generator().manual_seed(step))
+    return x, (x[:, :1] * x[:, 1:2]).tanh() + x[:, 2:3]
+
+
+def through_a_file(state):
+    torch.save(state, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+
+
+def assert_close(rates, expected, rtol=1e-3):
+    np.testing.assert_allclose(rates, expected, rtol=rtol)
+
+
+class Run:
+    def __init__(self, make=torch.optim.Adam, steps=60, model=None, groups=param_groups, **options):
+        self.model = network() if model is None else model
+        self.optimizer = make(groups(self.model))
+        self.scheduler = PilotLR(self.optimizer, steps, **options)
+        self.taken, self.rates = 0, []
+
+    def loss(self):
+        x, y = batch(self.taken)
+        return F.mse_loss(self.model(x), y)
+
+    def optimize(self):
+        self.optimizer.zero_grad()
+        loss = self.loss()
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+    def report(self, loss):
+        self.scheduler.step(loss)
+
+    def run(self, steps):
+        for _ in range(steps):
+            self.rates.append([float(group["lr"]) for group in self.optimizer.param_groups])
+            self.report(self.optimize())
+            self.taken += 1
+        return self
+
+    def resume(self, other, order=("model", "optimizer", "scheduler")):
+        for name in order:
+            getattr(self, name).load_state_dict(through_a_file(getattr(other, name).state_dict()))
+        self.taken, self.rates = other.taken, list(other.rates)
+        return self
+
+    def entries(self, reason="decision"):
+        return [entry for entry in self.scheduler.history if entry["reason"] == reason]
+
+    def held_out(self):
+        with torch.no_grad():
+            pairs = map(batch, range(10_000, 10_010))
+            return sum(F.mse_loss(self.model(x), y).item() for x, y in pairs) / 10

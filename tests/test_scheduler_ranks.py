@@ -1,0 +1,176 @@
+"""PilotLR on two real gloo ranks. They start once, and each test reads what they recorded."""
+
+import datetime
+import os
+import warnings
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from scheduler_runs import Run, assert_close, batch, network
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, init_device_mesh
+
+from lrpilot import param_groups
+
+STEPS = 30
+SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+
+
+class Half(Run):
+    """This rank's half of each batch."""
+
+    def loss(self):
+        x, y = (part.chunk(2)[dist.get_rank()] for part in batch(self.taken))
+        return F.mse_loss(self.model(x), y)
+
+
+def ddp(**options):
+    model = nn.parallel.DistributedDataParallel(network())
+    return Half(steps=STEPS, model=model, groups=lambda m: param_groups(m.module), **options)
+
+
+def fsdp(**options):
+    model, mesh = network(), init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh)
+    return Half(steps=STEPS, model=fully_shard(model, mesh=mesh), **options)
+
+
+def resumed(build, folder, stop):
+    """Through torch.distributed.checkpoint, whose first `get_state_dict` takes a dummy step."""
+
+    def state_of(run):
+        model, optimizer = get_state_dict(run.model, run.optimizer)
+        return {"model": model, "optimizer": optimizer, "scheduler": run.scheduler}
+
+    first, second = build().run(stop), build()
+    dcp.save(state_of(first), checkpoint_id=folder)
+    dcp.load(state := state_of(second), checkpoint_id=folder)
+    set_state_dict(
+        second.model,
+        second.optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+    )
+    second.taken = stop
+    return first.rates + second.run(STEPS - stop).rates
+
+
+def watched(run):
+    """Its rates, and the most values that the scheduler sent at once."""
+    sizes, all_reduce = [0], dist.all_reduce
+
+    def counting(tensor, **options):
+        sizes.append(tensor.numel())
+        return all_reduce(tensor, **options)
+
+    gathers = mock.patch.object(DTensor, "redistribute", side_effect=AssertionError("gathered"))
+    with gathers, mock.patch.object(dist, "all_reduce", counting):
+        return run.run(STEPS).rates, max(sizes)
+
+
+def uneven(rank, options):
+    """Each rank runs out first once. The replicas must be equal at the end."""
+    run, rates = ddp(make=torch.optim.SGD, **options), {}
+    for lengths in ((4, 9), (8, 2), (3, 3)):
+        with run.model.join():
+            for _ in range(lengths[rank]):
+                step = run.scheduler.last_epoch
+                rates[step] = run.run(1).rates[-1]
+    run.run(3)
+    return rates, run.rates[-3:], run.scheduler.last_epoch, run.held_out()
+
+
+def one_sided(rank, options):
+    run = ddp(**options)
+
+    def report(loss):
+        if rank == 1:
+            run.scheduler.observe_validation(float(run.taken))
+        run.scheduler.step(loss if rank == 1 else None)
+
+    run.report = report
+    run.run(STEPS)
+    return run.rates, run.scheduler.history
+
+
+def gloo_rank(rank, folder, controllers):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+    seen = {}
+    for rule, options in controllers.items():
+        for name, build in (("ddp", ddp), ("fsdp", fsdp)):
+            seen[rule, name] = watched(build(**options))
+            seen[rule, name, "resumed"] = resumed(
+                partial(build, **options), folder / f"{rule}-{name}", 11
+            )
+        zero = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD, **SGD.keywords)
+        seen[rule, "zero"] = ddp(make=zero, **options).run(STEPS).rates
+        seen[rule, "one-sided"] = one_sided(rank, options)
+        seen[rule, "join"] = uneven(rank, options)
+    torch.save(seen, folder / f"{rank}.pt")
+    dist.barrier()
+    os._exit(0)  # gloo's threads, which device meshes keep alive, can abort an orderly exit
+
+
+@pytest.fixture(scope="module")
+def controllers(all_controls):
+    return {"level": {}, "all": {"checkpoint": all_controls, "max_lr": 0.03}}
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, controllers):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(gloo_rank, (folder, controllers), nprocs=2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("rule", ["level", "all"])
+class TestEachRule:
+    @pytest.mark.parametrize("name", ["ddp", "fsdp"])
+    def test_the_rates_of_one_process_and_a_resume(self, ranks, controllers, rule, name):
+        (rates, largest), (other_rates, _) = (seen[rule, name] for seen in ranks)
+        assert rates == other_rates
+        assert_close(rates, Run(steps=STEPS, **controllers[rule]).run(STEPS).rates, rtol=1e-2)
+        assert all(seen[rule, name, "resumed"] == rates for seen in ranks)
+        assert largest == (3 * 5 * 512 if name == "fsdp" else 10)  # the sample, or a few numbers
+
+    def test_zero_redundancy_is_judged_by_the_sgd_inside(self, ranks, controllers, rule):
+        assert ranks[0][rule, "zero"] == ranks[1][rule, "zero"]
+        alone = Run(SGD, STEPS, **controllers[rule]).run(STEPS).rates
+        assert_close(ranks[0][rule, "zero"], alone, rtol=1e-2)
+
+    def test_losses_that_only_one_rank_has_count_for_all(self, ranks, rule):
+        (rates, history), other = (seen[rule, "one-sided"] for seen in ranks)
+        assert (rates, history) == other
+        assert all(entry["loss"] for entry in history[1:])
+        assert np.diff([entry["level"] for entry in history[1:]]).max() <= 0
+
+
+@pytest.mark.parametrize("rule", ["level", "all"])
+def test_uneven_inputs(ranks, rule):
+    (rates, *end), (other_rates, *other_end) = (seen[rule, "join"] for seen in ranks)
+    both = sorted(set(rates) & set(other_rates))
+    assert len(both) == 4 + 2 + 3
+    assert [rates[step] for step in both] == [other_rates[step] for step in both]
+    assert end == other_end
+    assert end[1] == 9 + 8 + 3 + 3
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_loads_under_another_controller(all_controls, tmp_path):
+    first, second = Run(checkpoint=all_controls).run(20), Run()
+    dcp.save({"scheduler": first.scheduler}, checkpoint_id=tmp_path)
+    dcp.load({"scheduler": second.scheduler}, checkpoint_id=tmp_path)
+    assert second.scheduler.history == first.scheduler.history
+    assert second.scheduler.get_last_lr() == first.scheduler.get_last_lr()
