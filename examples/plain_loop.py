@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lrpilot import PilotLR
+from lrpilot import PilotLR, param_groups
 from lrpilot.data import load_splits
 
 
@@ -12,7 +12,7 @@ def main(steps: int = 500) -> PilotLR:
     data = load_splits("fashion-mini")
     x, y = torch.tensor(data.train.x) / 255, torch.tensor(data.train.y)
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.Adam(param_groups(model))
     scheduler = PilotLR(optimizer, total_steps=steps)
 
     for _ in range(steps):

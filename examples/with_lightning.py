@@ -1,4 +1,4 @@
-"""PilotLR in Lightning, which calls `step()` itself: hand the loss over with `observe`."""
+"""PilotLR in Lightning: one callback turns it on."""
 
 import lightning
 import torch
@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lrpilot import PilotLR
+from lrpilot import PilotLR, param_groups
 from lrpilot.data import load_splits
+from lrpilot.integrations.lightning import PilotCallback
 
 
 class Classifier(lightning.LightningModule):
@@ -17,26 +18,33 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch, batch_index):
         x, y = batch
-        loss = F.cross_entropy(self.net(x), y)
-        self.lr_schedulers().observe(loss)
-        return loss
+        return F.cross_entropy(self.net(x), y)
+
+    def validation_step(self, batch, batch_index):
+        self.log("val_loss", self.training_step(batch, batch_index))
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters())
-        scheduler = PilotLR(optimizer, total_steps=self.trainer.estimated_stepping_batches)
-        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+        return torch.optim.AdamW(param_groups(self.net))
 
 
-def main(epochs: int = 2, **trainer_options) -> PilotLR:
-    train = load_splits("fashion-mini").train
-    data = TensorDataset(torch.tensor(train.x) / 255, torch.tensor(train.y))
+def loader(part, shuffle):
+    data = TensorDataset(torch.tensor(part.x) / 255, torch.tensor(part.y))
+    return DataLoader(data, batch_size=64, shuffle=shuffle)
+
+
+def main(epochs: int = 2, callbacks=(), **trainer_options) -> PilotLR:
+    data, pilot = load_splits("fashion-mini"), PilotCallback()
     trainer = lightning.Trainer(
-        max_epochs=epochs, devices=1, logger=False, enable_checkpointing=False, **trainer_options
+        max_epochs=epochs,
+        callbacks=[pilot, *callbacks],
+        devices=1,
+        logger=False,
+        enable_checkpointing=False,
+        **trainer_options,
     )
-    trainer.fit(Classifier(), DataLoader(data, batch_size=64, shuffle=True))
-    scheduler = trainer.lr_scheduler_configs[0].scheduler
-    print("last decision:", scheduler.history[-1])
-    return scheduler
+    trainer.fit(Classifier(), loader(data.train, True), loader(data.val, False))
+    print("last decision:", pilot.schedulers[0].history[-1])
+    return pilot.schedulers[0]
 
 
 if __name__ == "__main__":

@@ -4,20 +4,10 @@ import tempfile
 from pydoc_data.topics import topics
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
 
 from lrpilot import PilotLR
-
-
-class PilotTrainer(Trainer):
-    def create_scheduler(self, num_training_steps, optimizer=None):
-        self.lr_scheduler = PilotLR(optimizer or self.optimizer, total_steps=num_training_steps)
-        return self.lr_scheduler
-
-    def training_step(self, *args, **kwargs):
-        share = super().training_step(*args, **kwargs)  # of the loss of the whole optimizer step
-        self.lr_scheduler.observe(share * self.args.gradient_accumulation_steps)
-        return share
+from lrpilot.integrations.transformers import PilotTrainer
 
 
 def main(steps: int = 200, folder: str | None = None, resume: str | None = None) -> PilotLR:
@@ -37,7 +27,7 @@ def main(steps: int = 200, folder: str | None = None, resume: str | None = None)
         rows = [{"input_ids": row, "labels": row} for row in text]
         trainer = PilotTrainer(model, arguments, train_dataset=rows)
         trainer.train(resume_from_checkpoint=resume)
-    return trainer.lr_scheduler
+    return trainer.pilot
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def test_plain_loop():
 @pytest.mark.parametrize(("accumulate", "steps"), [(1, 141), (2, 71)])
 def test_lightning(accumulate, steps):
     options = {"accumulate_grad_batches": accumulate, "enable_progress_bar": False}
-    assert_flew(example("with_lightning")(1, **options), steps)
+    assert_flew(example("with_lightning")(1, limit_val_batches=1, **options), steps)
 
 
 def test_hugging_face_trainer_and_its_resume(tmp_path):
@@ -39,3 +39,13 @@ def test_hugging_face_trainer_and_its_resume(tmp_path):
     assert [entry["lr"] for entry in resumed.history] == pytest.approx(
         [entry["lr"] for entry in unbroken.history]
     )
+
+
+def test_accelerate():
+    assert_flew(example("with_accelerate")(1), 141)
+
+
+def test_peft():
+    scheduler = example("with_peft")(40)
+    assert_flew(scheduler, 40)
+    assert "output" in {group["role"] for group in scheduler.optimizer.param_groups}

@@ -1,0 +1,1 @@
+"""One line that turns PilotLR on in a training library. Each module needs its own library."""

@@ -1,0 +1,154 @@
+"""PilotLR in Hugging Face's Trainer: use `PilotTrainer`, or put `PilotMixin` before a subclass."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lrpilot.control.groups import role_of
+from lrpilot.control.roles import param_groups
+from lrpilot.errors import UserError
+from lrpilot.scheduler import PilotLR
+
+try:
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+except ModuleNotFoundError as error:
+    raise ImportError(
+        'PilotTrainer needs Transformers: pip install "lrpilot[transformers]"'
+    ) from error
+
+if TYPE_CHECKING:
+    _Trainer = Any
+else:
+    _Trainer = object
+_OVERRIDDEN = ("learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio")
+
+
+class PilotMixin(_Trainer):
+    """As in `class MyTrainer(PilotMixin, Seq2SeqTrainer): pass`.
+
+    Args:
+        pilot_options: for `PilotLR`.
+        pilot_roles: False keeps the Trainer's own groups, as a checkpoint made with those needs.
+        decay_on_stop: when a callback asks to stop early, decay the rate first.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        pilot_options: dict[str, Any] | None = None,
+        pilot_roles: bool = True,
+        decay_on_stop: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.pilot_options, self.pilot_roles = dict(pilot_options or {}), pilot_roles
+        self.decay_on_stop = decay_on_stop
+        self._step_loss: Tensor | float = 0.0
+        super().__init__(*args, **kwargs)
+
+    @property
+    def pilot(self) -> PilotLR:
+        """Once training has begun. Accelerate may have wrapped it."""
+        return getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        builds = getattr(self, "optimizer", None) is None
+        super().create_optimizer(*args, **kwargs)
+        if builds and self.pilot_roles and not self.is_deepspeed_enabled:
+            _split_by_role(self.optimizer, self.model)
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
+        if self.pilot is None:
+            _say_what_is_overridden(self.args)
+            options = {"total_steps": num_training_steps, **self.pilot_options}
+            self.lr_scheduler: Any = PilotLR(optimizer or self.optimizer, **options)
+            self._created_lr_scheduler: bool = True  # so that the next `train` makes a new one
+        elif not isinstance(self.pilot, PilotLR):
+            raise UserError(
+                f"{type(self).__name__} sets the rate with PilotLR, but has been given a "
+                f"{type(self.pilot).__name__}. Pass optimizers=(optimizer, None), and leave the "
+                "scheduler out of any DeepSpeed config."
+            )
+        self._step_loss = 0.0
+        if self.decay_on_stop:
+            self.pop_callback(_DecayOnStop)
+            self.add_callback(_DecayOnStop(self.pilot))  # last, to hear all the others
+        return self.lr_scheduler
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        except ValueError as error:
+            if "parameter group" not in str(error):
+                raise
+            raise UserError(
+                f"The optimizer in {checkpoint} has other groups than this one. If that run used "
+                "PilotLR without roles, pass pilot_roles=False. If it used another scheduler, load "
+                "the model from that folder and start a new run."
+            ) from error
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        share = super().training_step(*args, **kwargs)  # of the loss of the whole optimizer step
+        self._step_loss = self._step_loss + share.detach().float()
+        if self.accelerator.sync_gradients:
+            self.pilot.observe(self._step_loss)
+            self._step_loss = 0.0
+        return share
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        metrics = super().evaluate(*args, **kwargs)
+        # With several validation sets, the Trainer's own call makes one more for each of them.
+        if self.is_in_train and not args and kwargs.get("eval_dataset") is None:
+            sets = self.eval_dataset if isinstance(self.eval_dataset, dict) else ()
+            keys = [f"eval_{name}_loss" for name in sets] or ["eval_loss"]
+            if losses := [metrics[key] for key in keys if key in metrics]:
+                self.pilot.observe_validation(sum(losses) / len(losses))
+        return metrics
+
+
+class PilotTrainer(PilotMixin, Trainer):
+    """`Trainer`, with the arguments of `PilotMixin` as well."""
+
+
+class _DecayOnStop(TrainerCallback):
+    def __init__(self, pilot: PilotLR) -> None:
+        self.pilot = pilot
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step < state.max_steps:
+            if control.should_training_stop:
+                self.pilot.decay()
+            control.should_training_stop = self.pilot.finished
+
+    on_evaluate = on_step_end
+
+
+def _split_by_role(optimizer: Optimizer, model: nn.Module) -> None:
+    """Each part keeps its group's settings, so the Trainer's choice of weight decay stays."""
+    groups = optimizer.param_groups
+    if any(role_of(group) or "param_names" in group for group in groups):
+        return
+    home = {id(tensor): i for i, group in enumerate(groups) for tensor in group["params"]}
+    parts: dict[tuple[str | None, int], list[Tensor]] = {}
+    for by_role in param_groups(model):
+        for tensor in by_role["params"]:
+            if id(tensor) in home:
+                parts.setdefault((by_role["role"], home.pop(id(tensor))), []).append(tensor)
+    if not home:  # else it holds tensors that are not the model's, and is left as it is
+        groups[:] = [
+            groups[i] | {"params": part, "role": role} for (role, i), part in parts.items()
+        ]
+
+
+def _say_what_is_overridden(arguments: TrainingArguments) -> None:
+    fields = TrainingArguments.__dataclass_fields__
+    values = {name: getattr(arguments, name) for name in _OVERRIDDEN if name in fields}
+    given = [name for name, value in values.items() if value and value != fields[name].default]
+    if given:
+        warnings.warn(
+            f"PilotLR chooses the rate, the warm-up and the decay, so it overrides "
+            f"{', '.join(given)}. To cap the rate, pass pilot_options={{'max_lr': ...}}.",
+            stacklevel=2,
+        )

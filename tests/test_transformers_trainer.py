@@ -1,0 +1,111 @@
+"""PilotTrainer and PilotMixin, against Transformers itself."""
+
+import pytest
+import torch
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    T5Config,
+    T5ForConditionalGeneration,
+    TrainerCallback,
+)
+from transformers.optimization import Adafactor
+
+from lrpilot import PilotLR
+from lrpilot.errors import UserError
+from lrpilot.integrations.transformers import PilotMixin, PilotTrainer
+from lrpilot.scheduler import check_state
+
+pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
+TEXT = torch.randint(16, (18, 6), generator=torch.Generator().manual_seed(0))
+ROWS = [{"input_ids": row, "labels": row} for row in TEXT]
+
+
+def gpt():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 16, "n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(model=None, kind=PilotTrainer, arguments=None, **options):
+        quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
+        given = {"per_device_train_batch_size": 2, "max_steps": 12, "logging_steps": 1}
+        settings = Seq2SeqTrainingArguments(tmp_path, **quiet | given | (arguments or {}))
+        return kind(model or gpt(), settings, train_dataset=ROWS, **options)
+
+    return build
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def test_a_short_last_window_gives_the_true_mean_loss(build):
+    trainer = build(arguments={"gradient_accumulation_steps": 8, "max_steps": 5})
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.pilot.history[1:]]
+    assert losses == pytest.approx(logged(trainer, "loss")[:4], rel=1e-3)
+    assert max(losses) < 1.1 * min(losses)
+
+
+def test_roles_keep_the_weight_decay_and_a_resume_is_exact(build, controller, tmp_path):
+    def train(steps, resume=None):
+        saving = {"save_strategy": "steps", "save_steps": 6, "weight_decay": 0.1}
+        trainer = build(arguments=saving | {"max_steps": steps}, pilot_options=controller)
+        trainer.train(resume and str(tmp_path / resume))
+        return trainer
+
+    unbroken = train(12)
+    decays = {group["role"]: group["weight_decay"] for group in unbroken.optimizer.param_groups}
+    assert (decays["output"], decays["middle"], decays["bias"]) == (0.1, 0.1, 0.0)
+    assert len(set(logged(unbroken, "learning_rate"))) > 6
+    assert train(12, "checkpoint-6").pilot.history == unbroken.pilot.history
+    longer = train(24, "checkpoint-12").pilot
+    assert (longer.last_epoch, longer.finished) == (24, True)
+    with pytest.raises(UserError, match="other groups"):
+        build(pilot_roles=False).train(str(tmp_path / "checkpoint-6"))
+
+
+def test_it_says_what_it_overrides_and_refuses_another_scheduler(build):
+    trainer = build(arguments={"learning_rate": 2e-4, "lr_scheduler_type": "cosine"})
+    with pytest.warns(UserWarning, match="overrides learning_rate, lr_scheduler_type"):
+        trainer.create_optimizer_and_scheduler(10)
+    optimizer = torch.optim.AdamW((model := gpt()).parameters())
+    trainer = build(model, optimizers=(optimizer, torch.optim.lr_scheduler.LinearLR(optimizer)))
+    with pytest.raises(UserError, match="given a LinearLR"):
+        trainer.train()
+    with pytest.raises(UserError, match="Adafactor has no rate"):
+        PilotLR(Adafactor(model.parameters()), 10)
+
+
+def test_the_mixin_fits_a_subclass_with_two_validation_sets(build):
+    class Mine(PilotMixin, Seq2SeqTrainer):
+        pass
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+    model = T5ForConditionalGeneration(T5Config(vocab_size=16, decoder_start_token_id=0, **sizes))
+    validating = {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 6, "optim": "adafactor"}
+    trainer = build(model, Mine, validating, eval_dataset={"a": ROWS[:2], "b": ROWS[2:4]})
+    trainer.train()
+    trainer.evaluate()
+    state = check_state(trainer.pilot.state_dict())
+    pairs = zip(logged(trainer, "eval_a_loss"), logged(trainer, "eval_b_loss"), strict=True)
+    expected = [(a + b) / 2 for a, b in pairs][:3]
+    assert state["validations"] + state["new_validations"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("decay_on_stop", "steps"), [(False, 12), (True, 15)])
+def test_an_early_stop_can_wait_for_the_decay(build, decay_on_stop, steps):
+    class Stop(TrainerCallback):
+        def on_evaluate(self, args, state, control, **kwargs):
+            control.should_training_stop = True
+
+    arguments = {"max_steps": 100, "eval_strategy": "steps", "eval_steps": 12}
+    trainer = build(arguments=arguments, eval_dataset=ROWS[:2], decay_on_stop=decay_on_stop)
+    trainer.add_callback(Stop())
+    trainer.train()
+    assert (trainer.state.global_step, trainer.pilot.finished) == (steps, decay_on_stop)
