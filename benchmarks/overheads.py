@@ -2,20 +2,22 @@
 
 import argparse
 import copy
+import tempfile
 import time
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from common import hardware, seconds
 
-from lrpilot import PilotLR, checkpoint
+from lrpilot import PilotLR, checkpoint, param_groups
 from lrpilot.control.rules import Rule
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import TaskOptions
 from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import resolve
-from lrpilot.run.state import restore
+from lrpilot.run.state import restore, snapshot
 from lrpilot.tasks.making import find_device, make_task
 from main import build_model, build_optimizers
 from train import train
@@ -52,17 +54,27 @@ def worker_share(device, episodes):
     return (total - sum(trainee) + sum(features)) / total
 
 
+def all_controls_scheduler(optimizer, steps):
+    """With a controller of the default size. It is untrained, which does not change its cost."""
+    args, _ = resolve({"workers": 1, "gpu_ids": (-1,), "controls": "all"})
+    model = build_model(args)
+    state = snapshot(args, model, build_optimizers(args, model), Reporter.alone(args).board)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint.save(state, path := Path(folder, "all.dat"))
+        return PilotLR(optimizer, steps, checkpoint=path)
+
+
 def scheduler_share(device, steps, batch_size):
-    """PilotLR's own work, hooks included, over the rest of a loop on stock ResNet18.
+    """PilotLR's work with roles and all controls, hooks included, over the rest of a ResNet18 loop.
 
     On a GPU its waits for the device are counted too, so this is an upper bound there.
     """
     task = make_task(TaskOptions(batch_size=batch_size), device, steps, 1)
     model, own = task.new_model(0), []
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.Adam(param_groups(model))
     x, y = task.data.train.batch(torch.arange(4096, device=device))
     F.cross_entropy(copy.deepcopy(model)(x[:batch_size]), y[:batch_size]).backward()
-    scheduler = PilotLR(optimizer, steps)
+    scheduler = all_controls_scheduler(optimizer, steps)
 
     def loop():
         for _ in range(steps):
