@@ -23,6 +23,12 @@ def cores() -> int:
     return count
 
 
+def threads_each(processes: int) -> int:
+    """An equal share of the cores, or less if OMP_NUM_THREADS says so."""
+    share, asked = max(1, cores() // processes), os.environ.get("OMP_NUM_THREADS", "")
+    return min(share, int(asked) or share) if asked.isdigit() else share
+
+
 def _free_memory() -> int:
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):
@@ -44,6 +50,17 @@ def default_workers(gpu_ids: Sequence[int]) -> int:
     fit = int(_free_memory() / _PROCESS_BYTES) - 2  # the parent and the test process
     wanted = _MOST_WORKERS if min(gpu_ids) < 0 else _WORKERS_A_GPU * len(gpu_ids)
     return max(1, min(cores(), fit, wanted))
+
+
+def default_num_envs(gpu_id: int) -> int:
+    """Pairs of trainees for one worker: ResNet18 on small images keeps about 16 processors busy."""
+    import torch
+
+    if gpu_id >= _gpu_count():
+        return 1
+    card = torch.cuda.get_device_properties(gpu_id)
+    fit = min(card.multi_processor_count // 16, card.total_memory // 2**31) // _WORKERS_A_GPU
+    return min(fit, 8) // 2 * 2 or 1
 
 
 def gpu_problems(gpu_ids: Sequence[int]) -> list[str]:
