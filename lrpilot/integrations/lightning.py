@@ -22,7 +22,7 @@ _PACKAGES = [
     if importlib.util.find_spec(name.partition(".")[0])
 ]
 if not _PACKAGES:
-    raise ImportError('PilotCallback needs Lightning: pip install "lrpilot[lightning]"')
+    raise ImportError('PilotCallback needs Lightning: pip install ".[lightning]" in the checkout')
 _Callback: Any = type("_Callback", tuple(package.Callback for package in _PACKAGES), {})
 _VALIDATION_NAMES = ("val_loss", "val/loss", "valid_loss", "valid/loss", "validation_loss")
 

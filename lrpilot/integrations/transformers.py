@@ -15,7 +15,7 @@ try:
     from transformers import Trainer, TrainerCallback, TrainingArguments
 except ModuleNotFoundError as error:
     raise ImportError(
-        'PilotTrainer needs Transformers: pip install "lrpilot[transformers]"'
+        'PilotTrainer needs Transformers: pip install ".[transformers]" in the checkout'
     ) from error
 
 if TYPE_CHECKING:
