@@ -233,7 +233,7 @@ class PilotLR(LRScheduler):
         action = self._choose(driver.observe(reading))
         self._alerts.after_reading(driver)
         may_differ = rule.decision or rule.observes_validation
-        driver.act(self._ranks.action(action) if may_differ else action)
+        driver.act(action, self._ranks.action) if may_differ else driver.act(action)
 
     def _choose(self, observation: np.ndarray) -> float | list[float]:
         actions, self._memory = self._actor.act(observation[None], self._memory)

@@ -7,6 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from lrpilot.control.circumstances import (
+    VALIDATION_FEATURES,
+    WEIGHT_FEATURES,
+    ValidationFeatures,
+    WeightFeatures,
+)
 from lrpilot.control.controls import EVEN, ROLES, Controls
 from lrpilot.control.features import ROLE_FEATURES, RoleFeatures
 from lrpilot.control.rules import LEVEL_BOUNDS, LEVEL_FEATURES, LevelRule, Reading
@@ -15,7 +21,16 @@ from lrpilot.control.rules import LEVEL_BOUNDS, LEVEL_FEATURES, LevelRule, Readi
 ACTIONS = ("level_step", "level_offset", *ROLES, "momentum")
 REACH = 3.5
 SHAPE_FEATURES = ("constant", "tilt", "bow")
-ALL_FEATURES = (*LEVEL_FEATURES, *SHAPE_FEATURES, "own_momentum", "has_roles", *ROLE_FEATURES)
+ALL_FEATURES = (
+    *LEVEL_FEATURES,
+    *SHAPE_FEATURES,
+    "own_momentum",
+    "has_roles",
+    *ROLE_FEATURES,
+    *WEIGHT_FEATURES,
+    *VALIDATION_FEATURES,
+)
+MOST_REACH = 0.5  # see `WeightFeatures.reach`; the level climbs no further
 _NO_OFFSETS = (0.0,) * (len(ACTIONS) - 1)
 
 
@@ -30,6 +45,8 @@ class AllControlsRule(LevelRule):
     offsets: Sequence[float] = _NO_OFFSETS  # natural logs
     previous_offsets: Sequence[float] = _NO_OFFSETS
     by_role: RoleFeatures = field(default_factory=RoleFeatures)
+    weights: WeightFeatures = field(default_factory=WeightFeatures)
+    validation: ValidationFeatures = field(default_factory=ValidationFeatures)
 
     def act(self, action: Any) -> None:
         values = np.asarray(action, dtype=np.float64).ravel()
@@ -38,6 +55,12 @@ class AllControlsRule(LevelRule):
         offsets = (REACH * values[1:].clip(-1, 1)).tolist()
         self.previous_offsets, self.offsets = self.offsets if self.decision else offsets, offsets
         super().act(values[0])
+
+    def within_reach(self, action: Any) -> Any:
+        step, *rest = np.asarray(action, dtype=np.float64).ravel().tolist()
+        if not (reach := self.weights.reach(self.level)):
+            return action
+        return [min(step, max(0.0, math.log(MOST_REACH / reach, self.action_range))), *rest]
 
     def without_climb(self, action: Any) -> Any:
         step, offset, *rest = np.asarray(action, dtype=np.float64).ravel().tolist()
@@ -70,8 +93,28 @@ class AllControlsRule(LevelRule):
         tilt = 2 * self.progress - 1
         memory = 0.0 if self.own_momentum is None else -math.log10(1 - self.own_momentum)
         by_role = [0.0] * len(ROLE_FEATURES)
-        if reading.sample is not None:
+        if reading.sample is not None and self.has_roles:
             boosts = self._boosts(reading.roles)
             by_role = self.by_role.update(reading.sample, reading.roles, boosts)
         run = [1.0, tilt, 1.5 * tilt**2 - 0.5, memory, float(self.has_roles)]
-        return [*super()._features(reading), *run, *by_role]
+        features = [*super()._features(reading), *run, *by_role, *self._weight_features(reading)]
+        return features + self.validation.update(reading.validations, self.loss.log_mean)
+
+    def _weight_features(self, reading: Reading) -> list[float]:
+        start, seen = self.motion.start, self.motion.seen
+        if (
+            reading.sample is None
+            or reading.weights_per_sample is None
+            or start is None
+            or seen is None
+        ):
+            return [0.0] * len(WEIGHT_FEATURES)
+        return self.weights.update(
+            reading.sample[:, : len(start)],
+            reading.weights_per_sample,
+            start=start,
+            seen=seen,
+            rates=LevelRule.rate(self, self.end - 1) * self._boosts(reading.roles[: len(start)]),
+            level=self.level,
+            adaptive=self.adaptive,
+        )

@@ -7,7 +7,7 @@ controller is deployed on exactly what it was trained on.
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,13 +32,17 @@ class EpisodeDriver:
         self.first_plan: list[Any] = [rule.total_steps, rule.timetable.open_ended, rule.max_lr]
 
     def observe(self, reading: Reading) -> np.ndarray:
-        reading.losses = self.losses
+        reading.losses, reading.validations = self.losses, self.validations
         if self.rule.decision == 1 and any(self.losses):  # the first loss is the features' unit
             reading.losses = list(itertools.dropwhile(lambda loss: loss == 0, self.losses))
         self.rule.end = max(self.rule.end, self.step)  # a decision may come late
         return self.rule.observe(reading)
 
-    def act(self, action: Any, **extra: float) -> None:
+    def act(
+        self, action: Any, agree: Callable[[Any], Any] = lambda action: action, **extra: float
+    ) -> None:
+        """`agree` gives all ranks one action, since what each has seen may differ."""
+        action = agree(self.rule.within_reach(action))
         if self.worsening:
             action = self.rule.without_climb(action)
         self.rule.act(action, **extra)

@@ -68,6 +68,7 @@ class Reading:
     output_weight: np.ndarray | None = None
     network: Sequence[float] = (0.0,) * len(NETWORK_FEATURES)
     roles: Sequence[str | None] = ()  # of the sample's rows
+    validations: Sequence[float] = ()  # the latest that the user has handed over
 
 
 @dataclass
@@ -161,6 +162,10 @@ class Rule(ABC):
     @abstractmethod
     def act(self, action: Any) -> None:
         """Take a decision and open its window."""
+
+    def within_reach(self, action: Any) -> Any:
+        """The nearest action whose steps are not out of all proportion to the weights."""
+        return action
 
     @abstractmethod
     def without_climb(self, action: Any) -> Any:

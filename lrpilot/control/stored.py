@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from lrpilot.control.all_controls import AllControlsRule
+from lrpilot.control.circumstances import ValidationFeatures, WeightFeatures
 from lrpilot.control.controls import Controls
 from lrpilot.control.driver import EpisodeDriver, replay
 from lrpilot.control.features import LossFeatures, MotionFeatures, RoleFeatures
@@ -28,10 +29,13 @@ KEYS: dict[type, str] = {
     BlowUpAlarm: "first mean deviation streak",
     DirectRule: f"{_RULE} discrete predictions",
     LevelRule: _LEVEL_RULE,
-    AllControlsRule: f"{_LEVEL_RULE} own_momentum has_roles offsets previous_offsets by_role",
+    AllControlsRule: f"{_LEVEL_RULE} own_momentum has_roles "
+    "offsets previous_offsets by_role weights validation",
     LossFeatures: "first last mean log_mean log_best",
     MotionFeatures: "start previous previous_move seen log_first_gradient log_gradient",
     RoleFeatures: "previous",
+    WeightFeatures: "gradient step_per_rate size",
+    ValidationFeatures: "latest best first_gap gap",
 }
 _KINDS: dict[str, type[Rule]] = {"level": LevelRule, "all": AllControlsRule, "direct": DirectRule}
 _KINDS_BEFORE_FORMAT_3 = {"LevelRule": "level", "DirectRule": "direct"}

@@ -19,6 +19,7 @@ from lrpilot.errors import UserError
 from lrpilot.renamed import formerly
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.family.draw import draw_task
+from lrpilot.tasks.family.everyday import draw_everyday_task
 from lrpilot.tasks.making import find_device, make_task
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.base import Trainees
@@ -50,7 +51,7 @@ class EpisodeBatch:
         self.trainee_rows: dict[int, tuple[Trainees, int]] = {}
         self.tasks: dict[EnvOptions, BaseTask] = {}
         # The episodes of a group start alike, so what the last start cost is worth keeping.
-        self._drawn: dict[tuple[int, int | None], BaseTask] = {}
+        self._drawn: dict[tuple[int, EnvOptions], BaseTask] = {}
         self._first_readings: dict[tuple[Trainees, int], Reading] = {}
         self._prepare(self.options[0])
 
@@ -81,7 +82,7 @@ class EpisodeBatch:
         new: dict[tuple[BaseTask, EnvOptions], dict[int, int]] = defaultdict(dict)
         for i, seed in seeds.items():
             options = self.options[i]
-            task = self._draw(seed, options.steps) if options.family else self.tasks[options]
+            task = self._draw(seed, options) if options.family else self.tasks[options]
             if i in self.trainee_rows and self.trainee_rows[i][0].task is task:
                 self.trainee_rows[i][0].reset(self.trainee_rows[i][1], seed)
             else:
@@ -103,11 +104,14 @@ class EpisodeBatch:
         for i in seeds:
             self.episodes[i].start(known[keys[i]])
 
-    def _draw(self, seed: int, steps: int | None) -> BaseTask:
-        if (seed, steps) not in self._drawn:
-            task = draw_task(seed, self.device)
-            self._drawn[seed, steps] = dataclasses.replace(task, steps=steps or task.steps)
-        return self._drawn[seed, steps]
+    def _draw(self, seed: int, options: EnvOptions) -> BaseTask:
+        if (seed, options) not in self._drawn:
+            wide = functools.partial(draw_everyday_task, download=options.download)
+            task = (wide if options.controls == "all" else draw_task)(seed, self.device)
+            self._drawn[seed, options] = dataclasses.replace(
+                task, steps=options.steps or task.steps
+            )
+        return self._drawn[seed, options]
 
     def step(self, actions: Mapping[int, Any]) -> None:
         """Take one decision in the given slots. The others are left exactly as they are."""
@@ -177,7 +181,7 @@ class EpisodeBatch:
 def _make_trainees(
     task: BaseTask, options: EnvOptions, seeds: dict[int, int]
 ) -> dict[int, tuple[Trainees, int]]:
-    if not isinstance(task, TensorTask):
+    if not (isinstance(task, TensorTask) and task.resident):
         return {i: (OwnTrainee(task, seed), 0) for i, seed in seeds.items()}
     suits = task.stacks_well and options.fast and options.precision in ("auto", "fp32")
     if len(seeds) > 1 and (suits if options.stack is None else options.stack):

@@ -18,6 +18,7 @@ from lrpilot.tasks.base import BaseTask
 WORST_LOG_RISE = math.log(20)
 WORST_LOSS = 100.0
 _LEAST_LOSS = 1e-12
+_TOLD_VALIDATIONS = 8  # in an episode, evenly spaced
 
 
 def env_spaces(env_id: str, options: EnvOptions) -> tuple[spaces.Box, spaces.Space]:
@@ -89,6 +90,8 @@ class Episode(ABC):
         self.diverged = self.terminated = not math.isfinite(train_loss + val_loss)
         if not self.diverged:
             self.train_loss, self.val_loss = train_loss, val_loss
+            if self.tells_validation:
+                self.driver.observe_validation(val_loss)
             self.observation = self.driver.observe(reading)
         self._score()
 
@@ -100,6 +103,11 @@ class Episode(ABC):
         """Whether the current window ends with a validation."""
         return True
 
+    @property
+    def tells_validation(self) -> bool:
+        """Whether the controller is told it, as by `PilotLR.observe_validation`."""
+        return False
+
     @abstractmethod
     def _score(self) -> None: ...
 
@@ -110,10 +118,17 @@ class LevelEpisode(Episode):
     def __init__(self, options: EnvOptions, task: BaseTask) -> None:
         super().__init__(PILOT, options, task, options.initial_lr or task.start_level)
         self.val_freq, self.total = options.val_freq or 1, 0.0
+        self.told = _TOLD_VALIDATIONS * task.gives_validation
 
     @property
     def validates(self) -> bool:
-        return self.rule.finished or self.rule.decision % self.val_freq == 0
+        due = self.rule.finished or self.rule.decision % self.val_freq == 0
+        return due or self.tells_validation
+
+    @property
+    def tells_validation(self) -> bool:
+        rule = self.rule
+        return rule.begin * self.told // rule.total_steps < rule.end * self.told // rule.total_steps
 
     def _score(self) -> None:
         # This is the log of the ratio, carried on through zero for losses that can be negative.

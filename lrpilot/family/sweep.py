@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lrpilot.control.all_controls import ACTIONS
 from lrpilot.control.formulations import PILOT, default_range
-from lrpilot.control.rules import LEVEL_FEATURES
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import EnvOptions
 from lrpilot.tasks.tensors import TensorTask
@@ -45,28 +45,29 @@ class _ClimbAndWander:
 
 
 def _run(
-    task: TensorTask, seed: int, path: _ClimbAndWander, targets: Sequence[float]
+    task: TensorTask, seed: int, path: _ClimbAndWander, targets: Sequence[float], controls: str
 ) -> list[tuple]:
-    options = {"task": task, "val_freq": DECISIONS, "precision": "fp32"}
+    options = {"task": task, "val_freq": DECISIONS, "precision": "fp32", "controls": controls}
     batch, slots = EpisodeBatch(PILOT, len(targets), task.device, options), range(len(targets))
     batch.reset(dict.fromkeys(slots, np.random.default_rng(seed)), dict.fromkeys(slots, seed))
     levels = np.full((len(targets), DECISIONS), np.nan, np.float32)
-    observations = np.zeros((len(targets), DECISIONS, len(LEVEL_FEATURES)), np.float32)
+    observations = np.zeros((len(targets), DECISIONS, *batch.spaces[0].shape), np.float32)
+    offsets = [0.0] * (len(ACTIONS) - 1 if controls == "all" else 0)
     for decision in range(DECISIONS):
         actions = {}
         for i, episode in batch.episodes.items():
             if not episode.done:
                 level = levels[i, decision] = math.log(episode.rule.level)
                 observations[i, decision] = episode.observation
-                actions[i] = path.action(decision, targets[i] - level)
+                actions[i] = [path.action(decision, targets[i] - level), *offsets]
         batch.step(actions)
     final = [math.inf if e.diverged else e.val_loss for e in batch.episodes.values()]
     return list(zip(targets, final, levels, observations, strict=True))
 
 
 def _first_guess(task: TensorTask, seed: int) -> float:
-    if not task.optimizer.adaptive:
-        return math.log(0.05)
+    if task.usual_level or not task.optimizer.adaptive:
+        return math.log(task.usual_level or 0.05)
     matrices = [p.detach() for p in task.new_model(seed).parameters() if p.dim() > 1]
     return math.log(0.07 * float(np.median([float(matrix.std()) for matrix in matrices])))
 
@@ -79,13 +80,14 @@ def _missing(targets: Sequence[float], losses: np.ndarray) -> list[float]:
     return below if enough else [*below, targets[-1] + SPACING]
 
 
-def sweep(task: TensorTask, seed: int) -> Sweep:
+def sweep(task: TensorTask, seed: int, controls: str = "level") -> Sweep:
+    """Only the level is swept: `controls` chooses the features and the guards."""
     rng = np.random.default_rng([seed, 1])
     path, centre = _ClimbAndWander(rng), _first_guess(task, seed) + rng.uniform(-0.5, 0.5) * SPACING
     wanted = [centre + SPACING * i for i in range(-1 - task.stacks_well, 2 + task.stacks_well)]
     runs: list[tuple] = []
     while wanted and len(runs) < _MOST_RUNS:
-        runs += _run(task, seed, path, wanted)
+        runs += _run(task, seed, path, wanted, controls)
         runs.sort(key=lambda run: run[0])
         wanted = _missing([run[0] for run in runs], np.array([run[1] for run in runs]))
     return Sweep(*(np.array(column) for column in zip(*runs, strict=True)))

@@ -49,6 +49,7 @@ class BaseTask(ABC):
     clip: float | None = None
     stacks_well: bool = False  # whether several trainees run faster stacked than in a loop
     start_level: float | None = None
+    gives_validation: bool = False  # whether its episodes tell the controller a validation loss
 
     @property
     @abstractmethod
@@ -85,8 +86,12 @@ class BaseTask(ABC):
         """What the user should know of how it was read."""
         return []
 
-    @functools.cached_property
+    @property
     def traits(self) -> OptimizerTraits:
+        return self.measured_traits
+
+    @functools.cached_property
+    def measured_traits(self) -> OptimizerTraits:
         optimizer = self.new_optimizer(param_groups(self.new_model(0)))
         groups = optimizer.param_groups
         rate, has_roles = max(map(own_rate, groups)), any(map(role_of, groups))

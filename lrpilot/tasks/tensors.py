@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,8 @@ def evaluate(model: nn.Module, examples: Examples) -> Score:
 
 @dataclass(frozen=True, eq=False)
 class TensorTask(BaseTask):
+    resident: ClassVar[bool] = True  # whether its fields say all that the fast trainees must do
+
     name: str
     build: Callable[[], nn.Module]
     data: TaskData
@@ -61,6 +63,9 @@ class TensorTask(BaseTask):
     stacks_well: bool = False
     start_level: float | None = None
     draws_randomness: bool = True  # as dropout does; False where that is known not to happen
+    roles: bool = True  # False trains it as a plain optimizer would
+    gives_validation: bool = False
+    usual_level: float | None = None  # where a sweep should start
 
     @property
     def device(self) -> torch.device:
@@ -71,10 +76,11 @@ class TensorTask(BaseTask):
         return f"{self.name}, {self.optimizer.name}, {self.steps} steps of {self.batch_size}"
 
     @property
-    def traits(self) -> OptimizerTraits:  # type: ignore[override]
+    def traits(self) -> OptimizerTraits:
         spec = self.optimizer
         rate = 1e-3 if spec.adaptive else 1e-2
-        return OptimizerTraits(rate, spec.adaptive, spec.momentum or None, has_roles=True)
+        momentum = spec.momentum if self.roles and spec.momentum else None
+        return OptimizerTraits(rate, spec.adaptive, momentum, self.roles)
 
     @property
     def notes(self) -> list[str]:

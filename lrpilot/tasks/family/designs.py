@@ -28,9 +28,14 @@ def _flat_problem(rng: np.random.Generator) -> Problem:
 
 
 def _mlp_design(
-    rng: np.random.Generator, width: int, depth: int, norm: str, batch_size: int
+    rng: np.random.Generator,
+    width: int,
+    depth: int,
+    norm: str,
+    batch_size: int,
+    problem: Problem | None = None,
 ) -> Design:
-    problem = _flat_problem(rng)
+    problem = problem or _flat_problem(rng)
     activation, residual = pick(rng, "relu", "relu", "relu", "gelu", "tanh"), rng.random() < 0.4
     sizes = (problem.x[0].numel(), problem.outputs, width, depth)
     build = functools.partial(networks.mlp, *sizes, norm, activation, residual)
@@ -45,6 +50,11 @@ def mlp(rng: np.random.Generator) -> Design:
     depth = min(int(rng.integers(1, 7)), 2 + 100_000 // width**2)
     norm = pick(rng, "none", "none", "none", "batch", "batch", "layer")
     return _mlp_design(rng, width, depth, norm, pick(rng, 8, 16, 32, 32, 32, 64, 64, 128, 256))
+
+
+def mlp_for(rng: np.random.Generator, problem: Problem, width: int, depth: int) -> Design:
+    norm, batch_size = pick(rng, "none", "none", "layer"), pick(rng, 16, 32, 64, 128)
+    return _mlp_design(rng, width, depth, norm, batch_size, problem)
 
 
 def large_mlp(rng: np.random.Generator) -> Design:

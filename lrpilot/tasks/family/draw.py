@@ -20,7 +20,7 @@ from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 SHORTEST, LONGEST = 50, 2400
 
 
-def _optimizer(rng: np.random.Generator) -> OptimizerSpec:
+def draw_optimizer(rng: np.random.Generator) -> OptimizerSpec:
     name = pick(rng, "adam", "adam", "adam", "adamw", "adamw", "sgd", "sgd")
     decay = {"adam": 0.0, "adamw": pick(rng, 0.01, 0.1), "sgd": pick(rng, 0.0, 1e-4, 5e-4)}[name]
     momentum = pick(rng, *[0.9] * 7, 0.95, 0.8, 0.0 if name == "sgd" else 0.5)
@@ -40,7 +40,7 @@ def _scaled(
     return model
 
 
-def _data(
+def task_data(
     rng: np.random.Generator, problem: Problem, keep: slice, noise: float, device: torch.device
 ) -> TaskData:
     y = problem.y[:-VAL_SIZE][keep].clone()
@@ -52,7 +52,9 @@ def _data(
     return TaskData(train, val, val, problem.outputs)  # a family task is never reported on
 
 
-def _pretrained(rng: np.random.Generator, task: TensorTask, rate: float) -> Callable[[], nn.Module]:
+def pretrain(
+    rng: np.random.Generator, task: TensorTask, rate: float, new_head: float = 0.6
+) -> Callable[[], nn.Module]:
     """Train a while, then keep the output layer or, as fine-tuning does, draw a new one."""
     seed = int(rng.integers(2**31))
     example = task.data.train.batch(torch.arange(2, device=task.device))[0]
@@ -65,7 +67,7 @@ def _pretrained(rng: np.random.Generator, task: TensorTask, rate: float) -> Call
             task.batch_loss(model, batch).backward()
             optimizer.step()
     weights = model.state_dict()
-    if rng.random() < 0.6:
+    if rng.random() < new_head:
         head = next(reversed(weights)).rpartition(".")[0] + "."
         weights = {name: value for name, value in weights.items() if not name.startswith(head)}
 
@@ -86,25 +88,25 @@ def _fine_tuning(
     source = problem if rng.random() < (0.7 if scarce else 0.2) else problems.shifted(rng, problem)
     earlier = dataclasses.replace(
         task,
-        data=_data(rng, source, slice(examples if scarce else 0, None), 0.0, task.device),
+        data=task_data(rng, source, slice(examples if scarce else 0, None), 0.0, task.device),
         optimizer=OptimizerSpec(),
         steps=round(log_uniform(rng, 150, 600)),
     )
     name = f"partly trained {task.name}"
-    task = dataclasses.replace(task, name=name, build=_pretrained(rng, earlier, rate))
+    task = dataclasses.replace(task, name=name, build=pretrain(rng, earlier, rate))
     if not scarce:
         return task
     passes = log_uniform(rng, 1, 8)
     return dataclasses.replace(
         task,
-        data=_data(rng, problem, slice(examples), noise / 3, task.device),
+        data=task_data(rng, problem, slice(examples), noise / 3, task.device),
         steps=min(task.steps, max(SHORTEST, round(passes * examples / task.batch_size))),
     )
 
 
 def draw_task(seed: int, device: torch.device) -> TensorTask:
     rng = np.random.default_rng(seed)
-    design, optimizer = draw_design(rng), _optimizer(rng)
+    design, optimizer = draw_design(rng), draw_optimizer(rng)
     # Under normalisation the weights' scale moves the best rate without changing the function.
     scale = log_uniform(rng, 0.2, 5.0) if design.normalised else log_uniform(rng, 0.6, 2.5)
     head = pick(rng, 1.0, 1.0, 1.0, 1.0, 1.0, 2.0, 0.3, 0.01)
@@ -116,7 +118,7 @@ def draw_task(seed: int, device: torch.device) -> TensorTask:
     task = TensorTask(
         name=f"{design.name} on {design.problem.name}",
         build=functools.partial(_scaled, design.build, scale, head, cancelled),
-        data=_data(rng, design.problem, slice(None), noise, device),
+        data=task_data(rng, design.problem, slice(None), noise, device),
         optimizer=optimizer,
         batch_size=design.batch_size,
         steps=steps,

@@ -33,11 +33,11 @@ def pick(rng: np.random.Generator, *choices: Any) -> Any:
     return choices[rng.integers(len(choices))]
 
 
-def _normal(rng: np.random.Generator, *shape: int) -> Tensor:
+def normal(rng: np.random.Generator, *shape: int) -> Tensor:
     return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
 
 
-def _sample_classes(rng: np.random.Generator, logits: Tensor) -> Tensor:
+def sample_classes(rng: np.random.Generator, logits: Tensor) -> Tensor:
     return (logits + torch.from_numpy(rng.gumbel(size=logits.shape))).argmax(-1)
 
 
@@ -70,21 +70,21 @@ def images(rng: np.random.Generator, side: int) -> Problem:
 def _teacher(rng: np.random.Generator, outputs: int) -> tuple[Tensor, Tensor]:
     """Correlated inputs, and the standardised outputs of a random network on their causes."""
     count, causes = int(log_uniform(rng, 4000, 24000)), int(log_uniform(rng, 4, 32))
-    hidden = latent = _normal(rng, count, causes)
+    hidden = latent = normal(rng, count, causes)
     for _ in range(rng.integers(1, 4)):
-        mixed = hidden @ _normal(rng, hidden.shape[1], 32) / math.sqrt(hidden.shape[1])
-        mixed = mixed * rng.uniform(0.8, 2.0) + 0.3 * _normal(rng, 32)
+        mixed = hidden @ normal(rng, hidden.shape[1], 32) / math.sqrt(hidden.shape[1])
+        mixed = mixed * rng.uniform(0.8, 2.0) + 0.3 * normal(rng, 32)
         hidden = pick(rng, torch.tanh, torch.relu, torch.sin)(mixed)
-    y = hidden @ _normal(rng, 32, outputs)
+    y = hidden @ normal(rng, 32, outputs)
     spectrum = torch.arange(1, causes + 1) ** -rng.uniform(0, 1)
-    x = (latent * spectrum) @ _normal(rng, causes, int(causes * rng.uniform(1, 3)))
+    x = (latent * spectrum) @ normal(rng, causes, int(causes * rng.uniform(1, 3)))
     return x / x.std(), (y - y.mean(0)) / (y.std(0) + 1e-6)
 
 
 def classification(rng: np.random.Generator) -> Problem:
     classes = int(log_uniform(rng, 2, 40))
     x, scores = _teacher(rng, classes)
-    return Problem("teacher", x, _sample_classes(rng, scores * log_uniform(rng, 1.5, 10)), classes)
+    return Problem("teacher", x, sample_classes(rng, scores * log_uniform(rng, 1.5, 10)), classes)
 
 
 def regression(rng: np.random.Generator) -> Problem:
@@ -94,7 +94,7 @@ def regression(rng: np.random.Generator) -> Problem:
     else:
         outputs = int(log_uniform(rng, 1, 8))
         x, y = _teacher(rng, outputs)
-        noise = log_uniform(rng, 0.03, 0.6) * _normal(rng, *y.shape)
+        noise = log_uniform(rng, 0.03, 0.6) * normal(rng, *y.shape)
         problem = Problem("regression", x, y + noise, outputs)
     problem.y = (problem.y + rng.uniform(0, 1)) * log_uniform(rng, 0.2, 10)
     return problem
@@ -110,6 +110,36 @@ def sequences(rng: np.random.Generator, length: int) -> Problem:
         vocabulary, name = int(log_uniform(rng, 16, 80)), "language"
         tokens = _language(rng, vocabulary, length + 1)
     return Problem(name, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous(), vocabulary)
+
+
+def denoising(rng: np.random.Generator) -> tuple[Problem, Problem]:
+    """Find the noise in a point of a curved sheet, given its strength. The two sheets differ."""
+    size, causes, count = pick(rng, 8, 16, 48), int(rng.integers(2, 7)), 20000
+    basis, bend = normal(rng, causes, size) / math.sqrt(causes), pick(rng, torch.sin, torch.tanh)
+    predicts_noise = rng.random() < 0.7
+
+    def problem(basis: Tensor) -> Problem:
+        clean, noise = 1.5 * bend(normal(rng, count, causes) @ basis), normal(rng, count, size)
+        share = torch.from_numpy(rng.random((count, 1), np.float32))
+        noisy = (1 - share).sqrt() * clean + share.sqrt() * noise
+        x = torch.cat([noisy, (share * torch.arange(1, 9) * 2).sin()], 1)
+        return Problem("denoising", x, noise if predicts_noise else clean, size)
+
+    return problem(basis), problem(basis + log_uniform(rng, 0.05, 0.4) * normal(rng, causes, size))
+
+
+def drifting(rng: np.random.Generator) -> tuple[Problem, Problem]:
+    """A problem, and the same with its inputs a little distorted. Some have no noise at all."""
+    if rng.random() < 0.3:
+        x, y = _teacher(rng, outputs := int(rng.integers(1, 5)))
+        problem = Problem("exact values", x, y, outputs)
+    else:
+        problem = pick(rng, functools.partial(images, side=10), classification, regression)(rng)
+    x = problem.x.flatten(1)
+    mix = log_uniform(rng, 0.05, 0.6) * normal(rng, x.shape[1], x.shape[1]) / math.sqrt(x.shape[1])
+    return problem, Problem(
+        problem.name, (x + x @ mix).view_as(problem.x), problem.y, problem.outputs
+    )
 
 
 def shifted(rng: np.random.Generator, problem: Problem) -> Problem:

@@ -1,0 +1,73 @@
+"""What people do to a network before they train it. Each takes a builder, and returns a model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from lrpilot.tasks.family.networks import ACTIVATIONS
+
+Build = Callable[[], nn.Module]
+
+
+def _replace(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    for owner in list(model.modules()):
+        for name, layer in list(owner.named_children()):
+            setattr(owner, name, change(layer))
+    return model
+
+
+def _last_linear(model: nn.Module) -> nn.Module:
+    return [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
+
+
+def with_dropout(build: Build, share: float) -> nn.Module:
+    def change(layer: nn.Module) -> nn.Module:
+        activates = type(layer) in ACTIVATIONS.values()
+        return nn.Sequential(layer, nn.Dropout(share)) if activates else layer
+
+    return _replace(build(), change)
+
+
+def head_only(build: Build) -> nn.Module:
+    model = build().requires_grad_(False)
+    _last_linear(model).requires_grad_(True)
+    return model
+
+
+class Adapted(nn.Module):
+    """A frozen layer plus a product of low rank, which starts at zero (LoRA, Hu et al. 2021)."""
+
+    def __init__(self, layer: nn.Linear, rank: int, scale: float) -> None:
+        super().__init__()
+        self.base_layer, self.scale = layer, scale
+        self.lora_a = nn.Linear(layer.in_features, rank, bias=False)
+        self.lora_b = nn.Linear(rank, layer.out_features, bias=False)
+        nn.init.zeros_(self.lora_b.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base_layer(x).add(self.lora_b(self.lora_a(x)), alpha=self.scale)
+
+
+def with_adapters(build: Build, rank: int, scale: float, names: str = "") -> nn.Module:
+    """On the linear layers whose name has one of the words in `names`, or on all but the head."""
+    model = head_only(build)
+    head, words = _last_linear(model), names.split() or [""]
+    chosen = {
+        layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and layer is not head and any(w in name for w in words)
+    }
+    return _replace(model, lambda x: Adapted(x, rank, scale) if x in chosen else x)  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def with_heavy_tails(build: Build, spread: float) -> nn.Module:
+    """Long training leaves a few large weights. Here they go where they cancel."""
+    model = build()
+    for layer in model.modules():
+        if torch.is_tensor(noise := getattr(layer, "cancelled", None)):
+            more = noise * ((spread * torch.randn_like(noise) - spread**2).exp() - 1)
+            for tensor in (layer.get_parameter("weight"), noise):
+                tensor.add_(more)
+    return model

@@ -1,0 +1,181 @@
+"""The family that all controls train on: the basic one, and what everyday recipes add to it."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lrpilot.control.rules import START_LEVEL
+from lrpilot.tasks.examples import Examples
+from lrpilot.tasks.family import changes, designs, pretrained, problems, tables
+from lrpilot.tasks.family.designs import Design
+from lrpilot.tasks.family.draw import SHORTEST, draw_optimizer, draw_task, pretrain, task_data
+from lrpilot.tasks.family.problems import log_uniform, pick
+from lrpilot.tasks.family.recipe import OPTIMIZERS, Recipe
+from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
+
+PRETRAINED_EVERY = 25  # seeds
+_FINE_TUNED = ("partly trained", "well trained")
+_MOST_WORK = 1.2e10  # multiplications in a run's forward passes; about a second of a core
+_CPU = torch.device("cpu")
+
+
+def _recipe(task: TensorTask, **changed: Any) -> Recipe:
+    own = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
+    return Recipe(**own | {"stacks_well": False} | changed)
+
+
+def _from_design(rng: np.random.Generator, design: Design, device: torch.device) -> TensorTask:
+    optimizer = draw_optimizer(rng)
+    return TensorTask(
+        name=f"{design.name} on {design.problem.name}",
+        build=design.build,
+        data=task_data(rng, design.problem, slice(None), 0.0, device),
+        optimizer=optimizer,
+        batch_size=design.batch_size,
+        steps=round(log_uniform(rng, 100, 900)),
+        stacks_well=design.stacks_on_cpu,
+        start_level=START_LEVEL * log_uniform(rng, 0.5, 30),
+    )
+
+
+def _fewer_examples(task: TensorTask, count: int) -> TensorTask:
+    few = Examples(task.data.train.x[:count], task.data.train.y[:count])
+    return dataclasses.replace(task, data=dataclasses.replace(task.data, train=few))
+
+
+def _basic(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    task = draw_task(int(rng.integers(2**31)), device)
+    if task.name.startswith(_FINE_TUNED):
+        build = functools.partial(changes.with_heavy_tails, task.build, rng.uniform(0, 0.7))
+        return dataclasses.replace(task, build=build)
+    if rng.random() < 0.3:
+        passes = log_uniform(rng, 3, 60)
+        task = dataclasses.replace(task, steps=max(task.steps, round(log_uniform(rng, 100, 600))))
+        return _fewer_examples(task, max(150, round(task.steps * task.batch_size / passes)))
+    return task
+
+
+def _table(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    kind = pick(rng, tables.pairs, tables.pairs, tables.bags, tables.bags, tables.masked_rows)
+    task = _recipe(_from_design(rng, kind(rng), device))
+    if kind is tables.masked_rows or rng.random() < 0.6:
+        return dataclasses.replace(task, optimizer=OptimizerSpec())
+    return task
+
+
+def _generative(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    """From scratch, or trained to the end and then moved on to slightly different data."""
+    denoises = rng.random() < 0.55
+    source, target = problems.denoising(rng) if denoises else problems.drifting(rng)
+    design = designs.mlp_for(rng, target, pick(rng, 64, 96, 128), pick(rng, 2, 3, 4))
+    task = _from_design(rng, design, device)
+    if rng.random() < 0.4:
+        return task
+    earlier = dataclasses.replace(
+        task,
+        data=task_data(rng, source, slice(None), 0.0, device),
+        optimizer=OptimizerSpec(),
+        batch_size=64,
+        steps=round(log_uniform(rng, 500, 1500)),
+    )
+    task = dataclasses.replace(
+        task,
+        name=f"well trained {task.name}",
+        build=pretrain(rng, earlier, 5e-3, new_head=0.0 if denoises else 0.3),
+        batch_size=pick(rng, 1, 2, 4, 8, 16, 32),
+        start_level=START_LEVEL,
+    )
+    return _fewer_examples(task, round(log_uniform(rng, 200, 50_000)))
+
+
+def _other_batch(rng: np.random.Generator, task: TensorTask) -> TensorTask:
+    normalises = any("BatchNorm" in type(layer).__name__ for layer in task.new_model(0).modules())
+    size = pick(rng, 256, 512, 1024, *([4] if normalises else [1, 2, 4]))
+    return dataclasses.replace(task, batch_size=min(size, len(task.data.train)))
+
+
+def _trimmings(rng: np.random.Generator, task: TensorTask) -> dict[str, Any]:
+    drawn: dict[str, Any] = {}
+    build = task.build
+    if task.name.startswith(_FINE_TUNED) and rng.random() < 0.4:
+        adapted = functools.partial(changes.with_adapters, build, pick(rng, 2, 4, 8), 2.0)
+        build = pick(rng, adapted, adapted, functools.partial(changes.head_only, build))
+    if rng.random() < 0.25:
+        build = functools.partial(changes.with_dropout, build, pick(rng, 0.1, 0.1, 0.2, 0.4))
+    if build is not task.build:
+        drawn["build"] = build
+    if rng.random() < 0.25:
+        drawn["clip"] = pick(rng, 0.25, 1.0, 1.0, 1.0, 5.0)
+    if rng.random() < 0.06:
+        drawn["smoothing"] = 0.1
+    if rng.random() < 0.06:  # summed, not averaged; or one small term among others
+        drawn["loss_scale"] = pick(rng, task.batch_size, log_uniform(rng, 0.01, 1000))
+    if rng.random() < 0.03:
+        drawn["ramp"] = round(task.steps * rng.uniform(0.05, 0.3))
+    if rng.random() < 0.22:
+        name = pick(rng, *OPTIMIZERS)
+        flat = all(p.dim() < 3 for p in task.new_model(0).parameters())
+        if name != "muon" or flat:
+            drawn |= {"other_optimizer": name, "usual_level": OPTIMIZERS[name][1]}
+            drawn["start_level"] = START_LEVEL * log_uniform(rng, 0.5, 30)
+    return drawn
+
+
+def _affordable(task: TensorTask) -> TensorTask:
+    """Shorter, if it would cost as much as many other tasks."""
+    model, work = task.new_model(0).eval(), [0]
+
+    def count(layer: Any, inputs: Any, outputs: torch.Tensor) -> None:
+        work[0] += outputs.numel() * layer.weight[0].numel()
+
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            layer.register_forward_hook(count)
+    with torch.no_grad():
+        model(task.data.train.x[:1])
+    overhead = 2e6 * len(list(model.parameters())) * (0.4 if task.stacks_well else 1)
+    steps = _MOST_WORK / (work[0] * task.batch_size + overhead)
+    return dataclasses.replace(task, steps=max(SHORTEST, min(task.steps, math.ceil(steps))))
+
+
+def _real(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    task = _from_design(rng, pretrained.draw_pretrained(rng), device)
+    build, level = task.build, 3e-4 if pretrained.RESNET50 not in task.name else 2e-3
+    if pretrained.RESNET50 not in task.name and rng.random() < 0.25:
+        build = functools.partial(changes.with_adapters, build, 8, 2.0, pretrained.ATTENTION)
+        level = 3e-3
+    steps = round(log_uniform(rng, SHORTEST, 250 if pretrained.TINY_BERT in task.name else 90))
+    task = _fewer_examples(task, math.ceil(steps * task.batch_size / log_uniform(rng, 1, 5)))
+    val = Examples(task.data.val.x[:320], task.data.val.y[:320])
+    return _recipe(
+        task,
+        build=build,
+        data=dataclasses.replace(task.data, val=val, test=val),
+        optimizer=OptimizerSpec("adamw", 0.01),
+        steps=steps,
+        clip=pick(rng, 1.0, 1.0, None),
+        start_level=START_LEVEL * log_uniform(rng, 0.3, 2),
+        usual_level=level,
+    )
+
+
+def draw_everyday_task(
+    seed: int, device: torch.device = _CPU, download: bool = False
+) -> TensorTask:
+    """With `download`, one seed in PRETRAINED_EVERY fine-tunes a real pretrained network."""
+    rng = np.random.default_rng([seed, 2])
+    habits = {"roles": bool(rng.random() < 0.5), "gives_validation": bool(rng.random() < 0.25)}
+    if download and seed % PRETRAINED_EVERY == 0:
+        return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
+    kinds = (_basic, _table, _generative)
+    task = kinds[rng.choice(len(kinds), p=[0.73, 0.11, 0.16])](rng, device)
+    if rng.random() < 0.12:
+        task = _other_batch(rng, task)
+    if drawn := _trimmings(rng, task):
+        task = _recipe(task, **drawn)
+    return dataclasses.replace(_affordable(task), **habits)  # type: ignore[arg-type]

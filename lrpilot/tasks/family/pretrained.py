@@ -1,0 +1,132 @@
+"""Fine-tunings of real pretrained networks, cut to their first layers so that a run takes seconds.
+
+They come from huggingface.co, and need `transformers`.
+"""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lrpilot.errors import UserError
+from lrpilot.tasks.family import problems
+from lrpilot.tasks.family.designs import Design
+from lrpilot.tasks.family.problems import Problem, pick
+
+TINY_BERT, E5, DISTILBERT = (
+    "google/bert_uncased_L-2_H-128_A-2",
+    "intfloat/e5-small-v2",
+    "distilbert/distilbert-base-uncased",
+)
+DINO, RESNET50 = "facebook/dinov2-small", "timm/resnet50.a1_in1k"
+ATTENTION = "query value q_lin v_lin"  # where adapters usually go
+
+
+@functools.cache
+def _download(name: str) -> Any:
+    try:
+        from transformers import AutoModel, logging
+    except ImportError as error:
+        raise UserError('Pretrained tasks need `pip install ".[transformers]"`.') from error
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    with torch.random.fork_rng(devices=[]):
+        return AutoModel.from_pretrained(name)
+
+
+@functools.cache
+def _manuals() -> list[Tensor]:
+    """The words of some libraries' docstrings, in the vocabulary that these text models share."""
+    from transformers import AutoTokenizer
+
+    tokenizer, texts = AutoTokenizer.from_pretrained(DISTILBERT), []
+    for module in (np.ma, np.random, np.linalg, np.polynomial, nn, torch.optim, torch.fft, re):
+        docs = (inspect.getdoc(value) or "" for _, value in sorted(vars(module).items()))
+        lines = dict.fromkeys(line for doc in docs for line in doc.splitlines())
+        words = " ".join(re.findall("[A-Za-z]{2,}", " ".join(lines))[:8000])
+        texts.append(torch.tensor(tokenizer(words, verbose=False)["input_ids"]))
+    return texts
+
+
+class _Classifier(nn.Module):
+    def __init__(self, body: Any, classes: int, head_std: float | None) -> None:
+        super().__init__()
+        self.body, self.head = copy.deepcopy(body), nn.Linear(body.config.hidden_size, classes)
+        if head_std:
+            nn.init.normal_(self.head.weight, std=head_std)
+        self.train()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.body(x).last_hidden_state.mean(1))
+
+
+def _first_layers(name: str, depth: int) -> Any:
+    body = copy.deepcopy(_download(name))
+    stack = getattr(body, "encoder", None) or body.transformer
+    stack.layer, body.pooler = stack.layer[:depth], None
+    return body
+
+
+def _colour_images(rng: np.random.Generator, side: int) -> Problem:
+    problem = problems.images(rng, side)
+    x, y = problem.x[-3000:], problem.y[-3000:]
+    return Problem(problem.name, x * (1 + 0.2 * problems.normal(rng, len(y), 3, 1, 1)), y, 10)
+
+
+def _design(name: str, problem: Problem, build: Callable[[], Any], batch_size: int) -> Design:
+    return Design(f"pretrained {name}", problem, build, batch_size, False, stacks_on_cpu=False)
+
+
+def _text(rng: np.random.Generator) -> Design:
+    name, depth = pick(rng, *[(TINY_BERT, 2)] * 3, (E5, 2), (E5, 4), (E5, 6), (DISTILBERT, 1))
+    body, length = _first_layers(name, depth), pick(rng, 6, 8, 12)
+    chosen = rng.permutation(len(_manuals()))[: rng.integers(3, 9)]
+    pieces = [_manuals()[i].unfold(0, length, length) for i in chosen]
+    y = torch.cat([torch.full((len(part),), label) for label, part in enumerate(pieces)])
+    order = torch.from_numpy(rng.permutation(len(y)))
+    used, x = torch.cat(pieces)[order].unique(return_inverse=True)
+    rows = body.get_input_embeddings().weight.detach()[used]  # the rest would only cost time
+    body.set_input_embeddings(nn.Embedding.from_pretrained(rows, freeze=False))
+    build = functools.partial(_Classifier, body, len(pieces), pick(rng, None, 0.02))
+    problem = Problem("manuals", x, y[order], len(pieces))
+    return _design(f"{name} to layer {depth}", problem, build, pick(rng, 8, 8, 16))
+
+
+def _vision_transformer(rng: np.random.Generator) -> Design:
+    body = _first_layers(DINO, depth := pick(rng, 2, 3))
+    places = body.embeddings.position_embeddings  # the class token's, and a grid of 37 by 37
+    kept = places.detach()[
+        :, [0, *(1 + 37 * row + column for row in (9, 27) for column in (9, 27))]
+    ]
+    body.embeddings.position_embeddings = nn.Parameter(kept)
+    build = functools.partial(_Classifier, body, 10, pick(rng, None, 0.02))
+    return _design(f"{DINO} to layer {depth}", _colour_images(rng, 28), build, 16)
+
+
+def _convnet(rng: np.random.Generator) -> Design:
+    import torchvision
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    with torch.device("meta"):
+        whole = torchvision.models.resnet50()
+    whole.load_state_dict(load_file(hf_hub_download(RESNET50, "model.safetensors")), assign=True)
+    stages, blocks = pick(rng, 2, 3, 3), pick(rng, 1, 2)
+    layers = list(whole.children())
+    layers = [*layers[:4], *(stage[:blocks] for stage in layers[4 : 4 + stages])]
+
+    def build() -> nn.Module:
+        head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128 << stages, 10)]
+        return nn.Sequential(*copy.deepcopy(layers), *head).to(memory_format=torch.channels_last)
+
+    return _design(f"{RESNET50} to stage {stages}", _colour_images(rng, 16), build, 16)
+
+
+def draw_pretrained(rng: np.random.Generator) -> Design:
+    return pick(rng, _text, _text, _text, _text, _vision_transformer, _convnet)(rng)
