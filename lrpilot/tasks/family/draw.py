@@ -18,6 +18,7 @@ from lrpilot.tasks.family.problems import VAL_SIZE, Problem, log_uniform, pick
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
 SHORTEST, LONGEST = 50, 2400
+Shorten = Callable[[TensorTask], TensorTask]
 
 
 def draw_optimizer(rng: np.random.Generator) -> OptimizerSpec:
@@ -80,7 +81,12 @@ def pretrain(
 
 
 def _fine_tuning(
-    rng: np.random.Generator, task: TensorTask, problem: Problem, rate: float, noise: float
+    rng: np.random.Generator,
+    task: TensorTask,
+    problem: Problem,
+    rate: float,
+    noise: float,
+    shorten: Shorten,
 ) -> TensorTask:
     """With little data a high rate has much to destroy; with new data it has much to change."""
     scarce, count = rng.random() < 0.5, len(task.data.train)
@@ -93,7 +99,7 @@ def _fine_tuning(
         steps=round(log_uniform(rng, 150, 600)),
     )
     name = f"partly trained {task.name}"
-    task = dataclasses.replace(task, name=name, build=pretrain(rng, earlier, rate))
+    task = dataclasses.replace(task, name=name, build=pretrain(rng, shorten(earlier), rate))
     if not scarce:
         return task
     passes = log_uniform(rng, 1, 8)
@@ -104,7 +110,8 @@ def _fine_tuning(
     )
 
 
-def draw_task(seed: int, device: torch.device) -> TensorTask:
+def draw_task(seed: int, device: torch.device, shorten: Shorten = lambda task: task) -> TensorTask:
+    """`shorten` is applied to the training that comes before a fine-tuning."""
     rng = np.random.default_rng(seed)
     design, optimizer = draw_design(rng), draw_optimizer(rng)
     # Under normalisation the weights' scale moves the best rate without changing the function.
@@ -129,4 +136,4 @@ def draw_task(seed: int, device: torch.device) -> TensorTask:
     if fresh:
         return task
     rate = 6e-3 * min(scale, 1.0) * (log_uniform(rng, 1, 6) if design.normalised else 1)
-    return _fine_tuning(rng, task, design.problem, rate, noise)
+    return _fine_tuning(rng, task, design.problem, rate, noise, shorten)

@@ -49,7 +49,7 @@ def _fewer_examples(task: TensorTask, count: int) -> TensorTask:
 
 
 def _basic(rng: np.random.Generator, device: torch.device) -> TensorTask:
-    task = draw_task(int(rng.integers(2**31)), device)
+    task = draw_task(int(rng.integers(2**31)), device, functools.partial(_affordable, runs=2))
     if task.name.startswith(_FINE_TUNED):
         build = functools.partial(changes.with_heavy_tails, task.build, rng.uniform(0, 0.7))
         return dataclasses.replace(task, build=build)
@@ -126,8 +126,8 @@ def _trimmings(rng: np.random.Generator, task: TensorTask) -> dict[str, Any]:
     return drawn
 
 
-def _affordable(task: TensorTask) -> TensorTask:
-    """Shorter, if it would cost as much as many other tasks."""
+def _affordable(task: TensorTask, runs: float = 1) -> TensorTask:
+    """Shorter, and then with smaller batches, if it would cost as much as many other tasks."""
     model, work = task.new_model(0).eval(), [0]
 
     def count(layer: Any, inputs: Any, outputs: torch.Tensor) -> None:
@@ -139,8 +139,11 @@ def _affordable(task: TensorTask) -> TensorTask:
     with torch.no_grad():
         model(task.data.train.x[:1])
     overhead = 2e6 * len(list(model.parameters())) * (0.4 if task.stacks_well else 1)
-    steps = _MOST_WORK / (work[0] * task.batch_size + overhead)
-    return dataclasses.replace(task, steps=max(SHORTEST, min(task.steps, math.ceil(steps))))
+    size = task.batch_size
+    while size > 16 and SHORTEST * work[0] * size > runs * _MOST_WORK:
+        size //= 2
+    steps = math.ceil(runs * _MOST_WORK / (work[0] * size + overhead))
+    return dataclasses.replace(task, steps=max(SHORTEST, min(task.steps, steps)), batch_size=size)
 
 
 def _real(rng: np.random.Generator, device: torch.device) -> TensorTask:
@@ -148,10 +151,10 @@ def _real(rng: np.random.Generator, device: torch.device) -> TensorTask:
     build, level = task.build, 3e-4 if pretrained.RESNET50 not in task.name else 2e-3
     if pretrained.RESNET50 not in task.name and rng.random() < 0.25:
         build = functools.partial(changes.with_adapters, build, 8, 2.0, pretrained.ATTENTION)
-        level = 3e-3
-    steps = round(log_uniform(rng, SHORTEST, 250 if pretrained.TINY_BERT in task.name else 90))
+        task, level = dataclasses.replace(task, name=f"adapters on {task.name}"), 3e-3
+    steps = round(log_uniform(rng, SHORTEST, 160 if pretrained.TINY_BERT in task.name else 80))
     task = _fewer_examples(task, math.ceil(steps * task.batch_size / log_uniform(rng, 1, 5)))
-    val = Examples(task.data.val.x[:320], task.data.val.y[:320])
+    val = Examples(task.data.val.x[:256], task.data.val.y[:256])
     return _recipe(
         task,
         build=build,

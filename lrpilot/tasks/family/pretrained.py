@@ -84,7 +84,7 @@ def _design(name: str, problem: Problem, build: Callable[[], Any], batch_size: i
 
 
 def _text(rng: np.random.Generator) -> Design:
-    name, depth = pick(rng, *[(TINY_BERT, 2)] * 3, (E5, 2), (E5, 4), (E5, 6), (DISTILBERT, 1))
+    name, depth = pick(rng, *[(TINY_BERT, 2)] * 3, (E5, 2), (E5, 3), (E5, 4), (DISTILBERT, 1))
     body, length = _first_layers(name, depth), pick(rng, 6, 8, 12)
     chosen = rng.permutation(len(_manuals()))[: rng.integers(3, 9)]
     pieces = [_manuals()[i].unfold(0, length, length) for i in chosen]
