@@ -7,48 +7,33 @@ from the environment variable CIFAR10, and the pretrained weights come from hugg
 import copy
 import dataclasses
 import functools
-import os
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import nn
 
-from benchmarks import heldout_tasks
-from lrpilot import Task
+from benchmarks.recipes import language, vision
+from benchmarks.recipes.parts import cifar_name, images, recipe
 from lrpilot.compare.settings import Job
-from lrpilot.tasks.examples import Examples, TaskData, example_losses, resident_data
+from lrpilot.tasks.examples import Examples, TaskData
 from lrpilot.tasks.family import networks, problems
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
-CPU = torch.device("cpu")
 ADAMW = functools.partial(torch.optim.AdamW, weight_decay=0.01, fused=True)
 
 
 def _task(name, model, parts, batch_size, steps, **more):
-    (x, y), *held_out = parts
-
-    def train():
-        for rows in torch.randperm(len(y)).split(batch_size):
-            yield x[rows], y[rows]
-
-    def loss(model, batch):
-        return example_losses(model(batch[0]), batch[1]).mean()
-
-    val, test = (list(zip(a.split(100), b.split(100), strict=True)) for a, b in held_out)
-    return Task(model, train, val, loss, ADAMW, steps, test=test, name=name, **more)
+    return recipe(name, model, parts, ADAMW, batch_size, steps, **more)
 
 
 def _cifar(*counts):
-    data = resident_data(os.environ.get("CIFAR10", "cifar10"), None, False, None, CPU)
-    parts = zip((data.train, data.val, data.test), counts, strict=True)
-    return [part.batch(torch.arange(count)) for part, count in parts]
+    return images(cifar_name(), *counts)
 
 
 def resnet18(device):
-    return dataclasses.replace(heldout_tasks.resnet18(device), steps=150)
+    return dataclasses.replace(vision.resnet18(device), steps=150)
 
 
 def convnet(device):
@@ -65,20 +50,13 @@ def convnet(device):
 
 
 def transformer(device):
-    text = heldout_tasks.text(CPU)
-    parts = [(part.x, part.y) for part in (text.train, text.val, text.test)]
-    build = functools.partial(heldout_tasks.Transformer, width=32, depth=2)
+    parts, build = language.letters(), functools.partial(language.Transformer, width=32, depth=2)
     return _task("transformer language model", build, parts, 4, 150, clip=1.0)
 
 
 def fine_tuning(device):
     """The second stage of an ImageNet ResNet18 and a new head, on the frozen first stage's maps."""
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
-
-    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    resnet = torchvision.models.resnet18().eval()
-    resnet.load_state_dict(weights)
+    resnet = vision.imagenet_resnet18().eval()
     if not (kept := Path(__file__).parent.parent / "runs/first-stage.pt").exists():
         stage = nn.Sequential(*list(resnet.children())[:5]).requires_grad_(False)
         maps = [(torch.cat([*map(stage, x.split(100))]), y) for x, y in _cifar(4000, 500, 2000)]
