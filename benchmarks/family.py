@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from common import hardware
 
-from lrpilot.compare.runner import evaluate, train
+from lrpilot.compare.runner import train
 from lrpilot.compare.settings import Job
 from lrpilot.family.imitate import informative
 from lrpilot.family.library import REPORTED_SEEDS, family_sweeps
-from lrpilot.tasks.family.draw import draw_task
+from lrpilot.tasks.family.everyday import draw_everyday_task
 
 
 def main():
@@ -23,12 +23,12 @@ def main():
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     seeds, best_rates, ratios = REPORTED_SEEDS[: args.tasks], [], []
-    for seed, sweep in zip(seeds, family_sweeps(seeds, args.sweeps), strict=True):
+    for seed, sweep in zip(seeds, family_sweeps(seeds, args.sweeps, "all"), strict=True):
         if informative(sweep):
-            task = draw_task(seed, torch.device("cpu"))
+            task = draw_everyday_task(seed)
             model = train(Job(checkpoint=args.checkpoint), task, "pilot", 1e-3, seed)[0]
             best_rates.append(np.exp(sweep.targets[sweep.losses.argmin()]))
-            ratios.append(evaluate(model, task.data.val)[0] / sweep.losses.min())
+            ratios.append(task.score(model, "val").loss / sweep.losses.min())
     ratios = np.array(ratios)
     finite = ratios[np.isfinite(ratios)]
     low, high = np.percentile(best_rates, (5, 95), method="nearest")

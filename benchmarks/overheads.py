@@ -2,9 +2,7 @@
 
 import argparse
 import copy
-import tempfile
 import time
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -17,7 +15,7 @@ from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import TaskOptions
 from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import resolve
-from lrpilot.run.state import restore, snapshot
+from lrpilot.run.state import restore
 from lrpilot.tasks.making import find_device, make_task
 from main import build_model, build_optimizers
 from train import train
@@ -39,7 +37,9 @@ def timed(owner, name, totals):
 def worker_share(device, episodes):
     """All of a real worker's loop but the trainee. The features count as the controller's."""
     gpu = device.index if device.type == "cuda" else -1
-    args, _ = resolve({"workers": 1, "gpu_ids": (gpu,), "max_episodes": episodes})
+    args, _ = resolve(
+        {"workers": 1, "gpu_ids": (gpu,), "max_episodes": episodes, "controls": "all"}
+    )
     model, link, trainee, features = build_model(args), Reporter.alone(args), [], []
     restore(checkpoint.load(checkpoint.SHIPPED), model, [])
     (optimizer,) = build_optimizers(args, model)
@@ -54,16 +54,6 @@ def worker_share(device, episodes):
     return (total - sum(trainee) + sum(features)) / total
 
 
-def all_controls_scheduler(optimizer, steps):
-    """With a controller of the default size. It is untrained, which does not change its cost."""
-    args, _ = resolve({"workers": 1, "gpu_ids": (-1,), "controls": "all"})
-    model = build_model(args)
-    state = snapshot(args, model, build_optimizers(args, model), Reporter.alone(args).board)
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint.save(state, path := Path(folder, "all.dat"))
-        return PilotLR(optimizer, steps, checkpoint=path)
-
-
 def scheduler_share(device, steps, batch_size):
     """PilotLR's work with roles and all controls, hooks included, over the rest of a ResNet18 loop.
 
@@ -74,7 +64,7 @@ def scheduler_share(device, steps, batch_size):
     optimizer = torch.optim.Adam(param_groups(model))
     x, y = task.data.train.batch(torch.arange(4096, device=device))
     F.cross_entropy(copy.deepcopy(model)(x[:batch_size]), y[:batch_size]).backward()
-    scheduler = all_controls_scheduler(optimizer, steps)
+    scheduler = PilotLR(optimizer, steps)
 
     def loop():
         for _ in range(steps):

@@ -121,7 +121,7 @@ class Runs:
         return {cell: list(itertools.islice(runs, len(self.seeds))) for cell in cells}
 
     def swept(self, guesses):
-        """Each recipe's best rate on validation data, with a worse one on each side, and its runs."""
+        """Each recipe's best rate on validation data, between two worse ones, and its runs."""
         best, moved = {recipe: RATES.index(rate) for recipe, rate in guesses.items()}, True
         while moved:
             near = {

@@ -30,6 +30,11 @@ _KEYS = {
 }
 
 
+def shipped_for(controls: str) -> Path:
+    """A controller of all controls needs features that the level's environment lacks."""
+    return SHIPPED if controls == "all" else SHIPPED.with_name("level.dat")
+
+
 def save(state: dict[str, Any], path: Path) -> None:
     buffer = io.BytesIO()
     torch.save(state, buffer)

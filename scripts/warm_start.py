@@ -17,16 +17,22 @@ from lrpilot.flags import FlagParser
 from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import snapshot
+from lrpilot.tasks.family.everyday import PRETRAINED_EVERY
 from main import build_model
+
+_REAL_COUNT = 3.0  # real pretrained networks are dear to sweep, and common in use
 
 
 @dataclass(frozen=True, kw_only=True)
 class WarmStart:
     """The warm start"""
 
-    tasks: int = option(800, "tasks to sweep; one takes about 7 s of a core", COUNT)
+    tasks: int = option(800, "tasks to sweep; one takes about 5 s of a core", COUNT)
     sweeps: str = option("runs/sweeps", "where sweeps are kept; a second command reuses them")
-    updates: int = option(1000, "steps of the fit", COUNT)
+    updates: int = option(3000, "steps of the fit", COUNT)
+    download: bool = option(
+        False, "let some tasks fine-tune real networks, from huggingface.co", action="store_true"
+    )
     seed: int = option(1, "seeds the fit", WHOLE)
     save_model_dir: str = option("trained_models", "where LRPilot-v0.dat goes")
 
@@ -35,22 +41,23 @@ def main() -> None:
     given, problems = FlagParser(__doc__, WarmStart).read()
     own = take(WarmStart, given)
     refuse(problems + bad_values(own))
-    flags = {"seed": own.seed, "save_model_dir": own.save_model_dir}
+    flags = {"seed": own.seed, "save_model_dir": own.save_model_dir, "controls": "all"}
     args, _ = resolve({"family": True, "workers": 1, "gpu_ids": (-1,), **flags})
     if args.latest_path.exists() or args.best_path.exists():
         raise UserError(f"{own.save_model_dir} holds a run. Choose another --save-model-dir.")
     seeds = range(FIRST_FITTED_SEED, FIRST_FITTED_SEED + own.tasks)
-    sweeps = list(filter(informative, family_sweeps(seeds, Path(own.sweeps))))
-    if not sweeps:
+    sweeps = family_sweeps(seeds, Path(own.sweeps), "all", own.download)
+    if not (telling := list(filter(informative, sweeps))):
         raise UserError("The rate mattered on none of these tasks. Give more --tasks.")
 
     torch.set_num_threads(1)
     model = build_model(args)
-    imitate(model.actor, sweeps, own.updates, own.seed)
+    real = [own.download and seed % PRETRAINED_EVERY == 0 for seed in seeds]
+    imitate(model.actor, sweeps, own.updates, own.seed, [_REAL_COUNT if r else 1.0 for r in real])
     torch.nn.init.zeros_(model.critic[-1].weight)  # an untrained critic would only add noise
     checkpoint.save(snapshot(args, model, [], Reporter.alone(args).board), args.latest_path)
-    runs = sum(len(sweep.losses) for sweep in sweeps)
-    print(f"Fitted {runs} runs of {len(sweeps)} tasks. Wrote {args.latest_path}.")
+    runs = sum(len(sweep.losses) for sweep in telling)
+    print(f"Fitted {runs} runs of {len(telling)} tasks. Wrote {args.latest_path}.")
 
 
 if __name__ == "__main__":

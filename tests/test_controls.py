@@ -130,11 +130,11 @@ def test_the_back_off_acts_within_a_window(options, backs_off):
     assert last_rate == pytest.approx(1e-3 / 28 / (4 if backs_off else 1))
 
 
-def test_all_controls_start_with_the_shipped_controllers_skill():
+def test_a_controller_of_the_level_keeps_its_skill_when_it_gains_all_controls():
     losses = []
     for controls in ("level", "all"):
         args = settings(architecture="mlp", steps=40, controls=controls)
-        restore(checkpoint.load(checkpoint.SHIPPED), model := build_model(args), [])
+        restore(checkpoint.load(checkpoint.shipped_for("level")), model := build_model(args), [])
         model.actor.refresh()
         batch = EpisodeBatch(PILOT, 1, "cpu", env_keywords(PILOT, args))
         losses.append(play(batch, 0, model.actor)["loss"])

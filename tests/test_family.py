@@ -10,7 +10,7 @@ import torch
 from support import run, settings
 
 from lrpilot import checkpoint
-from lrpilot.control.rules import LEVEL_FEATURES
+from lrpilot.control.all_controls import ALL_FEATURES
 from lrpilot.family.imitate import imitate, informative, level_costs
 from lrpilot.family.library import family_sweeps
 from lrpilot.family.sweep import SPACING, Sweep, sweep
@@ -109,16 +109,17 @@ def test_sweeps_are_reused_and_the_callers_own_children_live_on(tmp_path):
     assert (tmp_path / "sweeps.jsonl").read_bytes() == stored
 
 
-def test_the_trainer_goes_on_from_a_warm_start_with_all_controls(tmp_path):
+def test_the_trainer_goes_on_from_a_warm_start(tmp_path):
     command = "scripts/warm_start.py --tasks 1 --updates 20"
     result = run(command, tmp_path)
     assert result.returncode == 0, result.stderr
     latest = tmp_path / "trained_models/LRPilot-v0.dat"
     warm = checkpoint.load(latest)
-    assert warm["actor"]["observations"] == len(LEVEL_FEATURES)
+    assert warm["actor"]["observations"] == len(ALL_FEATURES)
+    assert not warm["model"]["actor.head.weight"][1:].any()
     assert "Choose another --save-model-dir" in run(command, tmp_path).stderr
 
-    flags = "--controls all --architecture mlp --update-freq 1 --test-episodes 1 --max-episodes 8"
+    flags = "--architecture mlp --update-freq 1 --test-episodes 1 --max-episodes 8"
     result = run(f"main.py --load --workers 1 --gpu-ids -1 --lr 1e-9 {flags}", tmp_path)
     assert result.returncode == 0, result.stderr
     after = checkpoint.load(latest)

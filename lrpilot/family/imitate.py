@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lrpilot.control.actor import Actor
-from lrpilot.control.rules import LEVEL_FEATURES
+from lrpilot.control.all_controls import ALL_FEATURES, SHAPE_FEATURES
 from lrpilot.family.sweep import DECISIONS, REACH, SPACING, Sweep
 
 _STEP = 0.1
@@ -23,7 +23,11 @@ _BLUR = 0.35  # a sweep's losses are noisy, and no controller holds a level more
 _GAIN = 0.6  # the share of the way to its estimate that one decision goes
 _PULL, _EFFORT = 0.1, 0.002
 _JITTER = 0.3  # in standard deviations of a feature; without it the actor memorises tasks
-_EXACT = ("progress", "decision_share", "last_action", "adaptive_optimizer")
+_EXACT = (
+    *("progress", "decision_share", "last_action", "adaptive_optimizer"),
+    *(*SHAPE_FEATURES, "has_roles", "has_validation"),
+)
+_CAUTION = 0.015  # log loss for each e-fold above the best level: when unsure, err low
 _BATCH, _RATE = 48, 4e-3
 
 
@@ -51,22 +55,35 @@ def _interpolate(curves: Tensor, levels: Tensor) -> Tensor:
     return torch.lerp(curves.gather(1, left), curves.gather(1, left + 1), place - left)
 
 
-def imitate(actor: Actor, sweeps: Sequence[Sweep], updates: int, seed: int) -> None:
-    """Sets the actor's weights and its observation statistics."""
+def imitate(
+    actor: Actor,
+    sweeps: Sequence[Sweep],
+    updates: int,
+    seed: int,
+    counts: Sequence[float] | None = None,
+) -> None:
+    """Sets the actor's weights and its observation statistics. Its other controls stay neutral.
+
+    `counts` says how many tasks each sweep stands for.
+    """
+    kept = torch.tensor([informative(sweep) for sweep in sweeps])
+    shares = (torch.tensor(counts) if counts else torch.ones(len(sweeps)))[kept]
     sweeps = list(filter(informative, sweeps))
     observations = np.concatenate([sweep.observations for sweep in sweeps])
     levels = torch.from_numpy(np.concatenate([sweep.levels for sweep in sweeps]))
     runs = torch.tensor([len(sweep.losses) for sweep in sweeps])
     curves = torch.from_numpy(np.stack([level_costs(sweep) for sweep in sweeps])).float()
-    curves, chances = curves.repeat_interleave(runs, 0), (1 / runs).repeat_interleave(runs)
+    curves, chances = curves.repeat_interleave(runs, 0), (shares / runs).repeat_interleave(runs)
     best = torch.from_numpy(_LEVELS).float()[curves.argmin(1, keepdim=True)]
+    curves += _CAUTION * (torch.from_numpy(_LEVELS).float() - best).relu()
     actor.normaliser.update(0, observations[levels.isfinite().numpy()])
     actor.refresh()
     inputs = actor.normalise(observations)
     matters = torch.ones(DECISIONS)
     matters[:4] = matters[-4:] = 0.3  # the base schedule is near zero there
     weights, levels = matters * levels.isfinite(), levels.nan_to_num()
-    jitter = _JITTER * torch.tensor([name not in _EXACT for name in LEVEL_FEATURES])
+    jitter = _JITTER * torch.tensor([n not in _EXACT for n in ALL_FEATURES[: inputs.shape[-1]]])
+    torch.nn.init.zeros_(actor.head.weight[1:])
 
     generator = torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(actor.parameters(), weight_decay=0.1)

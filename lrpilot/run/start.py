@@ -19,7 +19,7 @@ def load_start(
     """Returns the start, in words."""
     args, normaliser = plan.args, model.actor.normaliser
     if args.fine_tunes:
-        restore(checkpoint.load(checkpoint.SHIPPED), model, [])
+        restore(checkpoint.load(checkpoint.shipped_for(args.controls)), model, [])
         return "fine-tuning the shipped controller"
     if plan.loaded is not None and args.load:
         restore(plan.loaded, model, optimizers)
