@@ -47,7 +47,7 @@ def test_a_file_of_format_1_still_resumes(state):
 
 # Written by: main.py --architecture mlp --max-steps 6 --update-freq 3 --val-size 100
 #     --test-episodes 2 --workers 1 --hidden-size 4 --max-episodes 4
-@pytest.mark.parametrize(("version", "features"), [(1, 29), (2, 31), (3, 50)])
+@pytest.mark.parametrize(("version", "features"), [(1, 29), (2, 31), (3, 61)])
 def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features, tmp_path):
     path = ROOT / f"tests/files/pilot-format-{version}.dat"
     before = checkpoint.load(path)

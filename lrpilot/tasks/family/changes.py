@@ -41,6 +41,7 @@ class Adapted(nn.Module):
     def __init__(self, layer: nn.Linear, rank: int, scale: float) -> None:
         super().__init__()
         self.base_layer, self.scale = layer, scale
+        self.in_features = layer.in_features
         self.lora_a = nn.Linear(layer.in_features, rank, bias=False)
         self.lora_b = nn.Linear(rank, layer.out_features, bias=False)
         nn.init.zeros_(self.lora_b.weight)
