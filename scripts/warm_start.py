@@ -1,4 +1,7 @@
-"""Sweep tasks of the family, fit a controller to the sweeps, and save it for `main.py --load`."""
+"""Sweep tasks of the family, fit a controller to the sweeps, and save it for `main.py --load`.
+
+The fit starts from the shipped controller of the level.
+"""
 
 import sys
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
 from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import resolve
-from lrpilot.run.state import snapshot
+from lrpilot.run.state import restore, snapshot
 from lrpilot.tasks.family.everyday import PRETRAINED_EVERY
 from main import build_model
 
@@ -27,9 +30,9 @@ _REAL_COUNT = 3.0  # real pretrained networks are dear to sweep, and common in u
 class WarmStart:
     """The warm start"""
 
-    tasks: int = option(800, "tasks to sweep; one takes about 5 s of a core", COUNT)
+    tasks: int = option(650, "tasks to sweep; one takes about 5 s of a core", COUNT)
     sweeps: str = option("runs/sweeps", "where sweeps are kept; a second command reuses them")
-    updates: int = option(3000, "steps of the fit", COUNT)
+    updates: int = option(1000, "steps of the fit", COUNT)
     download: bool = option(
         False, "let some tasks fine-tune real networks, from huggingface.co", action="store_true"
     )
@@ -52,6 +55,7 @@ def main() -> None:
 
     torch.set_num_threads(1)
     model = build_model(args)
+    restore(checkpoint.load(checkpoint.shipped_for("level")), model, [])
     real = [own.download and seed % PRETRAINED_EVERY == 0 for seed in seeds]
     imitate(model.actor, sweeps, own.updates, own.seed, [_REAL_COUNT if r else 1.0 for r in real])
     torch.nn.init.zeros_(model.critic[-1].weight)  # an untrained critic would only add noise

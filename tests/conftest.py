@@ -4,6 +4,8 @@ import tempfile
 import pytest
 import torch
 
+from lrpilot import checkpoint
+
 os.environ.setdefault("LRPILOT_CACHE", os.path.join(tempfile.gettempdir(), "lrpilot-test-cache"))  # noqa: PTH118
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -24,7 +26,7 @@ def all_controls(tmp_path_factory):
 def controller(request):
     """PilotLR's options for each of its two rules."""
     if request.param == "level":
-        return {}
+        return {"checkpoint": checkpoint.shipped_for("level")}
     return {"checkpoint": request.getfixturevalue("all_controls"), "max_lr": 0.03}
 
 

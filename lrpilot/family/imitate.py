@@ -27,8 +27,9 @@ _EXACT = (
     *("progress", "decision_share", "last_action", "adaptive_optimizer"),
     *(*SHAPE_FEATURES, "has_roles", "has_validation"),
 )
+_AS_GOOD = 0.01  # in log loss; of levels this close to the best, the middle one is aimed at
 _CAUTION = 0.015  # log loss for each e-fold above the best level: when unsure, err low
-_BATCH, _RATE = 48, 4e-3
+_BATCH, _RATE = 48, 1.5e-3
 
 
 def informative(sweep: Sweep) -> bool:
@@ -74,7 +75,7 @@ def imitate(
     runs = torch.tensor([len(sweep.losses) for sweep in sweeps])
     curves = torch.from_numpy(np.stack([level_costs(sweep) for sweep in sweeps])).float()
     curves, chances = curves.repeat_interleave(runs, 0), (shares / runs).repeat_interleave(runs)
-    best = torch.from_numpy(_LEVELS).float()[curves.argmin(1, keepdim=True)]
+    best = (-curves / _AS_GOOD).softmax(1) @ torch.from_numpy(_LEVELS).float()[:, None]
     curves += _CAUTION * (torch.from_numpy(_LEVELS).float() - best).relu()
     actor.normaliser.update(0, observations[levels.isfinite().numpy()])
     actor.refresh()
