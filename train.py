@@ -152,6 +152,8 @@ def push(
     loss = terms["policy_loss"] + args.value_coef * terms["value_loss"]
     model.zero_grad()
     (loss - args.entropy_coef * terms["entropy"] + args.effort_coef * terms["effort"]).backward()
+    if model.held_std is not None:  # Adam would move the others at full speed, blind to the reward
+        model.actor.curves.grad *= model.held_std > 0  # type: ignore[operator]
     limit = args.max_grad_norm or float("inf")
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=True)
     if not norm.isfinite():

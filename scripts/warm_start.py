@@ -1,6 +1,7 @@
 """Sweep tasks of the family, fit a controller to the sweeps, and save it for `main.py --load`.
 
-The fit starts from the shipped controller of the level.
+The fit starts from the shipped controller of the level. A first fit then steers runs of its own,
+and the second learns from those too.
 """
 
 import sys
@@ -14,7 +15,8 @@ import torch
 from lrpilot import checkpoint
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.family.imitate import imitate, informative
-from lrpilot.family.library import FIRST_FITTED_SEED, family_sweeps
+from lrpilot.family.library import FIRST_FITTED_SEED, family_sweeps, practice_runs
+from lrpilot.family.sweep import Sweep
 from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
 from lrpilot.run.progress import Reporter
@@ -22,8 +24,10 @@ from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore, snapshot
 from lrpilot.tasks.family.everyday import PRETRAINED_EVERY
 from main import build_model
+from model import ActorCritic
 
 _REAL_COUNT = 3.0  # real pretrained networks are dear to sweep, and common in use
+_PRACTICE_COUNT = 0.7  # a task's practice runs, beside its sweep
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +53,26 @@ def main() -> None:
     if args.latest_path.exists() or args.best_path.exists():
         raise UserError(f"{own.save_model_dir} holds a run. Choose another --save-model-dir.")
     seeds = range(FIRST_FITTED_SEED, FIRST_FITTED_SEED + own.tasks)
-    sweeps = family_sweeps(seeds, Path(own.sweeps), "all", own.download)
-    if not (telling := list(filter(informative, sweeps))):
+    folder = Path(own.sweeps)
+    found = zip(seeds, family_sweeps(seeds, folder, "all", own.download), strict=True)
+    if not (sweeps := {seed: sweep for seed, sweep in found if informative(sweep)}):
         raise UserError("The rate mattered on none of these tasks. Give more --tasks.")
+    counts = [_REAL_COUNT if own.download and s % PRETRAINED_EVERY == 0 else 1.0 for s in sweeps]
+
+    def fit(runs: list[Sweep], counts: list[float]) -> ActorCritic:
+        model = build_model(args)
+        restore(checkpoint.load(checkpoint.shipped_for("level")), model, [])
+        imitate(model.actor, runs, own.updates, own.seed, counts)
+        return model
 
     torch.set_num_threads(1)
-    model = build_model(args)
-    restore(checkpoint.load(checkpoint.shipped_for("level")), model, [])
-    real = [own.download and seed % PRETRAINED_EVERY == 0 for seed in seeds]
-    imitate(model.actor, sweeps, own.updates, own.seed, [_REAL_COUNT if r else 1.0 for r in real])
+    first = fit([*sweeps.values()], counts)
+    runs = [*sweeps.values(), *practice_runs(sweeps, first.actor, folder, own.download)]
+    model = fit(runs, counts + [_PRACTICE_COUNT * count for count in counts])
     torch.nn.init.zeros_(model.critic[-1].weight)  # an untrained critic would only add noise
     checkpoint.save(snapshot(args, model, [], Reporter.alone(args).board), args.latest_path)
-    runs = sum(len(sweep.losses) for sweep in telling)
-    print(f"Fitted {runs} runs of {len(telling)} tasks. Wrote {args.latest_path}.")
+    total = sum(len(sweep.levels) for sweep in runs)
+    print(f"Fitted {total} runs of {len(sweeps)} tasks. Wrote {args.latest_path}.")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ class AllControlsRule(LevelRule):
     """Features of a step are divided by the offsets, so that the level does not undo them."""
 
     feature_names = ALL_FEATURES
+    patient = True
 
     own_momentum: float | None = None  # None leaves the momentum alone
     has_roles: bool = True

@@ -24,7 +24,8 @@ class EpisodeDriver:
     """In turn: `observe`, `act`, and until the window ends `controls` and `advance`."""
 
     def __init__(self, rule: Rule, back_off: bool) -> None:
-        self.rule, self.alarm = rule, BlowUpAlarm() if back_off else None
+        self.rule = rule
+        self.alarm = BlowUpAlarm(patient=rule.patient) if back_off else None
         self.step = 0  # how many the optimizer has taken
         self.losses: list[float] = []  # of the current window
         self.history: list[dict[str, Any]] = []
@@ -73,7 +74,7 @@ class EpisodeDriver:
         if self.history[-1]["reason"] != "wait":
             self._record("wait", None)
         self.history[-1]["until"] = self.step
-        self.losses, self.alarm = [], self.alarm and BlowUpAlarm()
+        self.losses, self.alarm = [], self.alarm and BlowUpAlarm(patient=self.rule.patient)
 
     def replan(self, total_steps: int | None, decay: bool = False) -> None:
         self.rule.replan(self.step, total_steps, decay)

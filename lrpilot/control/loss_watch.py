@@ -10,6 +10,7 @@ from torch import Tensor
 # A GPU's loss is read this many steps later, when its copy has long arrived. The lag is fixed, and
 # not "whenever it is ready", so that all ranks and all repeats act on the same step.
 _LAG = 3
+_FIRST_LOSSES, _WILD, _NOISY, _NOISY_STREAK = 8, 30.0, 0.2, 5
 
 
 class LossQueue:
@@ -47,12 +48,18 @@ def _read(loss: Tensor, arrived: torch.cuda.Event | None) -> list[float]:
 
 @dataclass
 class BlowUpAlarm:
-    """Rings at the second loss in a row that is not finite, or far above the recent ones."""
+    """Rings at the second loss in a row that is not finite, or far above the recent ones.
+
+    At batch 1 two high losses in a row are ordinary. A `patient` alarm first learns the losses'
+    spread, and where that is wide it waits for a longer streak.
+    """
 
     first: float | None = None
     mean: float = 0.0
     deviation: float = 0.0
     streak: int = 0
+    patient: bool = False
+    usual: int = 0  # losses so far that raised no alarm
 
     def rings(self, loss: float) -> bool:
         finite = math.isfinite(loss)
@@ -62,13 +69,16 @@ class BlowUpAlarm:
             return False
         # Spikes in a loss that is nearly zero are ordinary, so half the first loss is a floor.
         limit = max(self.mean + 2 * abs(self.mean) + 4 * self.deviation, self.first / 2)
-        if finite and loss <= limit:
-            self.streak = 0
-            self.deviation += 0.1 * (abs(loss - self.mean) - self.deviation)
-            self.mean += 0.1 * (loss - self.mean)
+        learning = self.patient and self.usual < _FIRST_LOSSES
+        if finite and (loss <= limit or (learning and loss < _WILD * abs(self.mean))):
+            self.streak, self.usual = 0, self.usual + 1
+            share = max(0.1, 1 / (1 + self.usual)) if self.patient else 0.1
+            self.deviation += share * (abs(loss - self.mean) - self.deviation)
+            self.mean += share * (loss - self.mean)
             return False
         self.streak += 1
-        if self.streak < 2:
+        noisy = self.patient and finite and self.deviation > _NOISY * abs(self.mean)
+        if self.streak < (_NOISY_STREAK if noisy else 2):
             return False
         self.streak, self.mean = 0, loss if finite else self.mean  # ring again only if it worsens
         return True

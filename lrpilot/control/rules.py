@@ -75,6 +75,7 @@ class Reading:
 class Rule(ABC):
     feature_names: ClassVar[tuple[str, ...]]
     observes_validation: ClassVar[bool] = False  # if not, it observes a sample of the weights
+    patient: ClassVar[bool] = False  # see `BlowUpAlarm`
     bounds: ClassVar[tuple[float, float]]  # of the level
     window_power: ClassVar[int]  # windows end at this power of the share of decisions made
 

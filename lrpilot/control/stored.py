@@ -26,7 +26,7 @@ _LEVEL_RULE = f"{_RULE} adaptive previous_level last_action loss motion"
 KEYS: dict[type, str] = {
     EpisodeDriver: "last_epoch:step losses history alarm validations first_plan",
     Timetable: "open_ended flat waited turn height ramp decaying",
-    BlowUpAlarm: "first mean deviation streak",
+    BlowUpAlarm: "first mean deviation streak patient usual",
     DirectRule: f"{_RULE} discrete predictions",
     LevelRule: _LEVEL_RULE,
     AllControlsRule: f"{_LEVEL_RULE} own_momentum has_roles "

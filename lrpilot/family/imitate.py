@@ -72,7 +72,7 @@ def imitate(
     sweeps = list(filter(informative, sweeps))
     observations = np.concatenate([sweep.observations for sweep in sweeps])
     levels = torch.from_numpy(np.concatenate([sweep.levels for sweep in sweeps]))
-    runs = torch.tensor([len(sweep.losses) for sweep in sweeps])
+    runs = torch.tensor([len(sweep.levels) for sweep in sweeps])
     curves = torch.from_numpy(np.stack([level_costs(sweep) for sweep in sweeps])).float()
     curves, chances = curves.repeat_interleave(runs, 0), (shares / runs).repeat_interleave(runs)
     best = (-curves / _AS_GOOD).softmax(1) @ torch.from_numpy(_LEVELS).float()[:, None]

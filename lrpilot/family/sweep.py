@@ -1,11 +1,12 @@
 """Sweeps a task over levels, and keeps what a controller would have observed in each run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from lrpilot.control.actor import Actor
 from lrpilot.control.all_controls import ACTIONS
 from lrpilot.control.formulations import PILOT, default_range
 from lrpilot.envs.batch import EpisodeBatch
@@ -17,6 +18,9 @@ REACH = math.log(default_range(PILOT))  # of one action, in the log of the level
 SPACING = 0.9
 _MOST_RUNS = 10
 _CLEARLY_WORSE = 1.08
+
+# From the decision, and every run's level and observation, to their steps of the level.
+Steer = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass
@@ -39,30 +43,51 @@ class _ClimbAndWander:
         moved = share * np.minimum(10 * share**2, 1 - share**2)  # a window's steps times its shape
         self.wander = rng.uniform(0.1, 0.5) * (wander - np.average(wander, weights=moved))
 
-    def action(self, decision: int, gap: float) -> float:
-        change = self.gain * (gap + self.wander[decision])
-        return min(max(change, -self.speed), self.speed) / REACH
+    def towards(self, targets: Sequence[float]) -> Steer:
+        def steer(decision: int, levels: np.ndarray, observations: np.ndarray) -> np.ndarray:
+            change = self.gain * (np.array(targets) - levels + self.wander[decision])
+            return change.clip(-self.speed, self.speed) / REACH
+
+        return steer
 
 
 def _run(
-    task: TensorTask, seed: int, path: _ClimbAndWander, targets: Sequence[float], controls: str
-) -> list[tuple]:
+    task: TensorTask, seed: int, steer: Steer, count: int, controls: str
+) -> tuple[list[float], np.ndarray, np.ndarray]:
+    """The runs' losses, levels and observations, as in `Sweep`."""
     options = {"task": task, "val_freq": DECISIONS, "precision": "fp32", "controls": controls}
-    batch, slots = EpisodeBatch(PILOT, len(targets), task.device, options), range(len(targets))
+    batch, slots = EpisodeBatch(PILOT, count, task.device, options), range(count)
     batch.reset(dict.fromkeys(slots, np.random.default_rng(seed)), dict.fromkeys(slots, seed))
-    levels = np.full((len(targets), DECISIONS), np.nan, np.float32)
-    observations = np.zeros((len(targets), DECISIONS, *batch.spaces[0].shape), np.float32)
+    levels = np.full((count, DECISIONS), np.nan, np.float32)
+    observations = np.zeros((count, DECISIONS, *batch.spaces[0].shape), np.float32)
     offsets = [0.0] * (len(ACTIONS) - 1 if controls == "all" else 0)
     for decision in range(DECISIONS):
-        actions = {}
-        for i, episode in batch.episodes.items():
-            if not episode.done:
-                level = levels[i, decision] = math.log(episode.rule.level)
-                observations[i, decision] = episode.observation
-                actions[i] = [path.action(decision, targets[i] - level), *offsets]
-        batch.step(actions)
+        going = {i: episode for i, episode in batch.episodes.items() if not episode.done}
+        for i, episode in going.items():
+            levels[i, decision] = math.log(episode.rule.level)
+            observations[i, decision] = episode.observation
+        steps = steer(decision, levels[:, decision], observations[:, decision])
+        batch.step({i: [steps[i], *offsets] for i in going})
     final = [math.inf if e.diverged else e.val_loss for e in batch.episodes.values()]
-    return list(zip(targets, final, levels, observations, strict=True))
+    return final, levels, observations
+
+
+def practise(task: TensorTask, seed: int, actor: Actor) -> tuple[np.ndarray, np.ndarray]:
+    """The levels and observations of runs that the actor steers, with a push now and then.
+
+    A sweep's runs keep their level. Fitted to those alone, an actor has never seen a run that it
+    has led astray, and takes the traces of an early overshoot as a reason to go ever lower.
+    """
+    count, rng = 1 + 2 * task.stacks_well, np.random.default_rng([seed, 3])
+    pushes = rng.normal(0, 0.5, (DECISIONS, count)) * (rng.random((DECISIONS, count)) < 0.15)
+    memory = actor.initial_state(count)
+
+    def steer(decision: int, levels: np.ndarray, observations: np.ndarray) -> np.ndarray:
+        nonlocal memory
+        actions, memory = actor.act(observations, memory)
+        return (actions[:, 0] + pushes[decision]).clip(-1, 1)
+
+    return _run(task, int(rng.integers(2**31)), steer, count, "all")[1:]
 
 
 def _first_guess(task: TensorTask, seed: int) -> float:
@@ -87,7 +112,9 @@ def sweep(task: TensorTask, seed: int, controls: str = "level") -> Sweep:
     wanted = [centre + SPACING * i for i in range(-1 - task.stacks_well, 2 + task.stacks_well)]
     runs: list[tuple] = []
     while wanted and len(runs) < _MOST_RUNS:
-        runs += _run(task, seed, path, wanted, controls)
+        runs += zip(
+            wanted, *_run(task, seed, path.towards(wanted), len(wanted), controls), strict=True
+        )
         runs.sort(key=lambda run: run[0])
         wanted = _missing([run[0] for run in runs], np.array([run[1] for run in runs]))
     return Sweep(*(np.array(column) for column in zip(*runs, strict=True)))

@@ -18,7 +18,7 @@ from lrpilot.tasks.family.problems import log_uniform, pick
 from lrpilot.tasks.family.recipe import OPTIMIZERS, Recipe
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
-PRETRAINED_EVERY = 25  # seeds
+PRETRAINED_EVERY, UNCENTRED_EVERY = 25, 7  # seeds
 _FINE_TUNED = ("partly trained", "well trained")
 _MOST_WORK = 1.2e10  # multiplications in a run's forward passes; about a second of a core
 _CPU = torch.device("cpu")
@@ -46,6 +46,19 @@ def _from_design(rng: np.random.Generator, design: Design, device: torch.device)
 def _fewer_examples(task: TensorTask, count: int) -> TensorTask:
     few = Examples(task.data.train.x[:count], task.data.train.y[:count])
     return dataclasses.replace(task, data=dataclasses.replace(task.data, train=few))
+
+
+def _uncentred(task: TensorTask) -> TensorTask:
+    """Inputs from 0 to 1, as pixels over 255 are. Their mean makes one direction very sharp."""
+    x = task.data.train.x
+    if not x.is_floating_point() or task.name.startswith(_FINE_TUNED):
+        return task
+    low, high = x[:64].flatten().quantile(x.new_tensor([0.01, 0.99]))
+    train, val = (
+        Examples((p.x - low) / (high - low), p.y) for p in (task.data.train, task.data.val)
+    )
+    data = dataclasses.replace(task.data, train=train, val=val, test=val)
+    return dataclasses.replace(task, data=data, name=f"{task.name}, uncentred")
 
 
 def _basic(rng: np.random.Generator, device: torch.device) -> TensorTask:
@@ -177,6 +190,8 @@ def draw_everyday_task(
         return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
     kinds = (_basic, _table, _generative)
     task = kinds[rng.choice(len(kinds), p=[0.73, 0.11, 0.16])](rng, device)
+    if seed % UNCENTRED_EVERY == 0:
+        task = _uncentred(task)
     if rng.random() < 0.12:
         task = _other_batch(rng, task)
     if drawn := _trimmings(rng, task):
