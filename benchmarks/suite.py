@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import itertools
 import math
+import os
 import statistics
 from pathlib import Path
 
@@ -197,6 +198,7 @@ def main():
     parser.add_argument("--workers", type=int)
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/recipes/runs.jsonl")
     args = parser.parse_args()
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
     guesses = {
         r: g for r, g in SUITES[args.suite].items() if r.__name__ in (args.only or [r.__name__])
     }

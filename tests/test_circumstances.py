@@ -9,6 +9,7 @@ from torch import nn
 
 from lrpilot import PilotLR
 from lrpilot.control.all_controls import ACTIONS, ALL_FEATURES, MOST_REACH
+from lrpilot.control.loss_watch import BlowUpAlarm
 
 
 class Scripted(PilotLR):
@@ -88,3 +89,12 @@ def test_the_level_stops_where_one_step_would_replace_the_weights(weight, scale)
     kept = scale * weight
     scheduler = watched(kept.clone(), torch.ones_like, after=put_back, climb=1.0)
     assert scheduler.history[-1]["level"] == pytest.approx(MOST_REACH * 0.02 * scale, rel=0.15)
+
+
+def test_a_patient_alarm_ignores_the_losses_of_single_examples_and_not_a_blow_up():
+    losses = np.exp(1.2 * np.random.default_rng(0).standard_normal(1500)).tolist()
+    hasty, patient = BlowUpAlarm(), BlowUpAlarm(patient=True)
+    assert sum(map(hasty.rings, losses)) > 1
+    assert not any(map(patient.rings, losses))
+    assert [patient.rings(100.0) for _ in range(5)] == [False] * 4 + [True]
+    assert [patient.rings(math.nan) for _ in range(2)] == [False, True]

@@ -159,6 +159,13 @@ def test_held_noise_is_mirrored_held_and_recovered():
     assert log_probs.tolist() == pytest.approx([-(std > 0).sum().item() / 2] * 4, rel=1e-2)
 
 
+def test_only_the_curves_that_the_noise_explores_are_learned():
+    args = settings(task=changed(), controls="all", max_steps=3, max_episodes=6)
+    model = build_model(args)
+    train.train(0, args, model, build_optimizers(args, model)[0], Reporter.alone(args))
+    assert torch.equal(model.actor.curves != 0, spreads(EXPLORED) > 0)
+
+
 def learned_ratio(**given):
     """The loss after training from scratch, over that before."""
     task = changed(train=[points(32, seed) for seed in range(15)], steps=15)

@@ -13,7 +13,7 @@ from lrpilot import checkpoint
 from lrpilot.control.all_controls import ALL_FEATURES
 from lrpilot.family.imitate import imitate, informative, level_costs
 from lrpilot.family.library import family_sweeps
-from lrpilot.family.sweep import SPACING, Sweep, sweep
+from lrpilot.family.sweep import SPACING, Sweep, practise, sweep
 from lrpilot.tasks.family.designs import SHARES, draw_design
 from lrpilot.tasks.family.draw import draw_task
 from lrpilot.trainees.single import Trainee
@@ -94,6 +94,15 @@ def test_imitation_heads_for_the_best_level_of_an_unseen_task(sweeps):
     actions = middle_actions(actor)
     assert actions[0] > 0.1
     assert actions[-1] < -0.1
+
+
+def test_practice_runs_follow_the_actor():
+    actor = build_model(settings(family=True, controls="all")).actor
+    for direction in (1, -1):
+        torch.nn.init.constant_(actor.head.bias, direction * 0.3)
+        levels, observations = practise(draw_task(QUICK_SEEDS[0], CPU), 0, actor)
+        assert (direction * (levels[:, 8] - levels[:, 0]) > 1).all()
+        assert observations.shape == (*levels.shape, len(ALL_FEATURES))
 
 
 def test_sweeps_are_reused_and_the_callers_own_children_live_on(tmp_path):

@@ -10,7 +10,8 @@ from torch import Tensor
 # A GPU's loss is read this many steps later, when its copy has long arrived. The lag is fixed, and
 # not "whenever it is ready", so that all ranks and all repeats act on the same step.
 _LAG = 3
-_FIRST_LOSSES, _WILD, _NOISY, _NOISY_STREAK = 8, 30.0, 0.2, 5
+_FIRST_LOSSES, _WILD = 8, 30.0  # among the first losses, only this many times the mean is high
+_NOISY, _NOISY_STREAK = 0.2, 5  # a mean deviation over the mean; the streak that is then needed
 
 
 class LossQueue:

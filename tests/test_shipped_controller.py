@@ -1,0 +1,81 @@
+"""The shipped controller on small everyday recipes, against the best of a sweep."""
+
+import functools
+import statistics
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lrpilot import PilotLR, param_groups
+from lrpilot.control.rules import warmup_and_decay
+
+STEPS = 200
+TEACHER = torch.randn(20, 5, generator=torch.Generator().manual_seed(0))
+
+
+def points(count):
+    x = torch.randn(count, 20)
+    return x, (x @ TEACHER / 2).sin().mul(4).softmax(1).multinomial(1)[:, 0]
+
+
+def classifier(examples=4000, batch=32):
+    model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 5))
+    (x, y), (test_x, test_y) = points(examples), points(2000)
+
+    def loss():
+        rows = torch.randint(examples, (batch,))
+        return F.cross_entropy(model(x[rows]), y[rows])
+
+    return model, loss, lambda: F.cross_entropy(model.eval()(test_x), test_y)
+
+
+def rare_rows():
+    table, truth = (
+        nn.Embedding.from_pretrained(0.05 * torch.randn(3000, 8), False),
+        torch.randn(40, 8),
+    )
+
+    def loss(count=16):
+        rows = torch.randint(40, (count,))
+        return F.mse_loss(table(rows), 0.2 * truth[rows] + 0.2 * torch.randn(count, 8))
+
+    return table, loss, lambda: loss(4000)
+
+
+RECIPES = {
+    "little data": (functools.partial(classifier, 200), torch.optim.AdamW, 1e-3),
+    "batch 2": (functools.partial(classifier, batch=2), torch.optim.AdamW, 3e-3),
+    "rare rows": (rare_rows, torch.optim.Adam, 3e-2),
+    "adadelta": (classifier, torch.optim.Adadelta, 3.0),
+    "adagrad": (classifier, torch.optim.Adagrad, 0.1),
+    "rmsprop": (classifier, torch.optim.RMSprop, 1e-2),
+}
+
+
+def final_loss(recipe, kind, seed, rate=None, roles=False):
+    torch.manual_seed(seed)
+    model, loss_of, score = recipe()
+    optimizer = kind(param_groups(model) if roles else model.parameters())
+    pilot = None if rate else PilotLR(optimizer, STEPS)
+    for step in range(STEPS):
+        if rate:
+            optimizer.param_groups[0]["lr"] = rate * warmup_and_decay(step, STEPS)
+        optimizer.zero_grad()
+        (loss := loss_of()).backward()
+        optimizer.step()
+        if pilot:
+            pilot.step(loss)
+    return score().item()
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_one_run_is_within_a_tenth_of_the_sweep(name):
+    recipe, kind, middle = RECIPES[name]
+
+    def mean(**how):
+        return statistics.fmean(final_loss(recipe, kind, seed, **how) for seed in range(2))
+
+    best = min(mean(rate=middle * factor) for factor in (0.3, 1, 3))
+    assert max(mean(), mean(roles=True)) < 1.1 * best
