@@ -69,6 +69,8 @@ def controller(
     groups: Groups | None = None,
 ) -> Method:
     optimizer = _optimizer(task, groups or param_groups(model), rate)
+    for group in [] if task.traits.has_roles else optimizer.param_groups:
+        group.pop("role", None)
     keywords: dict[str, Any] = {"checkpoint": path or checkpoint.SHIPPED, "validate": validate}
     keywords["process_group"] = False
     if name == "replay":
