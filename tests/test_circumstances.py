@@ -81,6 +81,7 @@ def test_a_validation_loss_is_read_in_any_unit(weight):
     assert not watched(weight).seen["has_validation"]
 
 
+@pytest.mark.filterwarnings("ignore:PilotLR sees weights")
 @pytest.mark.parametrize("scale", [1e-2, 1, 1e2])
 def test_the_level_stops_where_one_step_would_replace_the_weights(weight, scale):
     def put_back(step, data, scheduler):
@@ -96,5 +97,6 @@ def test_a_patient_alarm_ignores_the_losses_of_single_examples_and_not_a_blow_up
     hasty, patient = BlowUpAlarm(), BlowUpAlarm(patient=True)
     assert sum(map(hasty.rings, losses)) > 1
     assert not any(map(patient.rings, losses))
-    assert [patient.rings(100.0) for _ in range(5)] == [False] * 4 + [True]
+    assert [patient.rings(20 * patient.mean) for _ in range(5)] == [False] * 4 + [True]
+    assert [patient.rings(1e6) for _ in range(2)] == [False, True]
     assert [patient.rings(math.nan) for _ in range(2)] == [False, True]

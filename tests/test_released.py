@@ -28,7 +28,11 @@ EPISODES = {
     "lenet5": (ENV_IDS[0], TINY | {"architecture": "lenet5", "augment": True}, 5),
     "noisy": (ENV_IDS[1], TINY | {"lr_noise": True}, 6),
     "blowing up": (ENV_IDS[0], TINY | {"initial_lr": 1.0, "action_range": 1.1}, 7),
-    **{f"family {seed}": (ENV_IDS[0], {"family": True, "max_steps": 6}, seed) for seed in (3, 9)},
+    "family 3": (
+        ENV_IDS[0],
+        {"family": True, "max_steps": 6},
+        3,
+    ),  # pretraining differs by processor
 }
 TRAINER = ("main", "train", "test", "model", "environment", "player_util", "shared_optim", "utils")
 

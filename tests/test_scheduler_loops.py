@@ -227,7 +227,8 @@ def validating(losses, **options):
 
 def test_the_level_does_not_climb_while_the_validation_loss_worsens(controller):
     free = Run(**controller).run(60)
-    assert validating(lambda step: 1 / (1 + step), **controller).rates == free.rates
+    if "factors" not in free.scheduler.history[0]:  # a controller of the level never reads that loss
+        assert validating(lambda step: 1 / (1 + step), **controller).rates == free.rates
     held = validating(lambda step: torch.tensor(1 + step / 100), **controller)
     climbs = [np.diff([e["level"] for e in run.entries()[1:]]).max() for run in (held, free)]
     assert climbs[0] <= 0 < climbs[1]

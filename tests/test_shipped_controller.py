@@ -45,7 +45,7 @@ def rare_rows():
 
 
 RECIPES = {
-    "little data": (functools.partial(classifier, 200), torch.optim.AdamW, 1e-3),
+    "six passes": (functools.partial(classifier, 1000), torch.optim.AdamW, 1e-2),
     "batch 2": (functools.partial(classifier, batch=2), torch.optim.AdamW, 3e-3),
     "rare rows": (rare_rows, torch.optim.Adam, 3e-2),
     "adadelta": (classifier, torch.optim.Adadelta, 3.0),

@@ -31,6 +31,8 @@ ALL_FEATURES = (
     *VALIDATION_FEATURES,
 )
 MOST_REACH = 0.5  # see `WeightFeatures.reach`; the level climbs no further
+# Of the first loss. SGD's steps then fade with the gradient, and hide a rate that is unstable.
+_SOLVED = 0.01
 _NO_OFFSETS = (0.0,) * (len(ACTIONS) - 1)
 
 
@@ -59,6 +61,8 @@ class AllControlsRule(LevelRule):
 
     def within_reach(self, action: Any) -> Any:
         step, *rest = np.asarray(action, dtype=np.float64).ravel().tolist()
+        if not self.adaptive and 0 <= self.loss.mean < _SOLVED * (self.loss.first or 0):
+            return [min(step, 0.0), *rest]
         if not (reach := self.weights.reach(self.level)):
             return action
         return [min(step, max(0.0, math.log(MOST_REACH / reach, self.action_range))), *rest]

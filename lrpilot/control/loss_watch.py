@@ -10,7 +10,7 @@ from torch import Tensor
 # A GPU's loss is read this many steps later, when its copy has long arrived. The lag is fixed, and
 # not "whenever it is ready", so that all ranks and all repeats act on the same step.
 _LAG = 3
-_FIRST_LOSSES, _WILD = 8, 30.0  # among the first losses, only this many times the mean is high
+_FIRST_LOSSES, _WILD = 8, 30.0  # no patience is shown to a loss of this many times the mean
 _NOISY, _NOISY_STREAK = 0.2, 5  # a mean deviation over the mean; the streak that is then needed
 
 
@@ -70,15 +70,15 @@ class BlowUpAlarm:
             return False
         # Spikes in a loss that is nearly zero are ordinary, so half the first loss is a floor.
         limit = max(self.mean + 2 * abs(self.mean) + 4 * self.deviation, self.first / 2)
-        learning = self.patient and self.usual < _FIRST_LOSSES
-        if finite and (loss <= limit or (learning and loss < _WILD * abs(self.mean))):
+        tame = self.patient and finite and loss < _WILD * abs(self.mean)
+        if finite and (loss <= limit or (tame and self.usual < _FIRST_LOSSES)):
             self.streak, self.usual = 0, self.usual + 1
             share = max(0.1, 1 / (1 + self.usual)) if self.patient else 0.1
             self.deviation += share * (abs(loss - self.mean) - self.deviation)
             self.mean += share * (loss - self.mean)
             return False
         self.streak += 1
-        noisy = self.patient and finite and self.deviation > _NOISY * abs(self.mean)
+        noisy = tame and self.deviation > _NOISY * abs(self.mean)
         if self.streak < (_NOISY_STREAK if noisy else 2):
             return False
         self.streak, self.mean = 0, loss if finite else self.mean  # ring again only if it worsens

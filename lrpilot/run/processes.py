@@ -60,8 +60,10 @@ def _die_with_parent() -> None:
 
 def become_child(threads: int, variables: Mapping[str, str] | None = None) -> None:
     """`variables` are the parent's of now; the server has those of its own start."""
+    import setproctitle
     import torch
 
+    setproctitle.getproctitle()  # it finds the title's place from the environment as it first was
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     _die_with_parent()
