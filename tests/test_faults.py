@@ -62,6 +62,8 @@ def test_failures_are_reported_and_restarted_up_to_the_limit(folder):
         assert "killed by SIGKILL" in message
         assert "Restarted it (1 of 2)" in message
         wait_for(lambda: not alive(helper), timeout=10)
+        updates = len(trainer.records("update"))  # until it decides again, it is given longer
+        wait_for(lambda: trainer.records("update")[updates:])
 
         assert "exited with status 0" in inflict(trainer, tester, "os._exit(0)")
         assert "it hung" in inflict(trainer, worker, "time.sleep(600)")

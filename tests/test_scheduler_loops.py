@@ -13,6 +13,7 @@ from support import lively_checkpoint
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 
+from lrpilot import checkpoint
 from lrpilot.control.all_controls import ACTIONS
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
@@ -225,10 +226,12 @@ def validating(losses, **options):
     return reporting(report, **options).run(60)
 
 
-def test_the_level_does_not_climb_while_the_validation_loss_worsens(controller):
-    free = Run(**controller).run(60)
-    if "factors" not in free.scheduler.history[0]:  # a controller of the level never reads that loss
-        assert validating(lambda step: 1 / (1 + step), **controller).rates == free.rates
+@pytest.mark.parametrize("controls", ["level", "all"])
+def test_the_level_does_not_climb_while_the_validation_loss_worsens(controls):
+    controller = {"checkpoint": checkpoint.shipped_for(controls)}
+    free = validating(lambda step: 1 / (1 + step), **controller)
+    if controls == "level":  # which never reads that loss
+        assert free.rates == Run(**controller).run(60).rates
     held = validating(lambda step: torch.tensor(1 + step / 100), **controller)
     climbs = [np.diff([e["level"] for e in run.entries()[1:]]).max() for run in (held, free)]
     assert climbs[0] <= 0 < climbs[1]

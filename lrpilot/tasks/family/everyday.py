@@ -26,7 +26,8 @@ _CPU = torch.device("cpu")
 
 def _recipe(task: TensorTask, **changed: Any) -> Recipe:
     own = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
-    return Recipe(**own | {"stacks_well": False} | changed)
+    own.update(stacks_well=False, **changed)
+    return Recipe(**own)
 
 
 def _from_design(rng: np.random.Generator, design: Design, device: torch.device) -> TensorTask:
