@@ -68,12 +68,14 @@ SUITES = {
 COLUMNS = {
     "roles": "With roles",
     "plain": "Plain",
+    "validated": "Validated",
     "default": "Default",
     "prodigy": "Prodigy",
     "schedule-free": "Schedule-Free",
     "replay": "Replay",
 }
-CONTROLLED = {"roles": "pilot", "plain": "pilot", "replay": "replay"}
+CONTROLLED = {"roles": "pilot", "plain": "pilot", "validated": "pilot", "replay": "replay"}
+VALIDATIONS = 8  # in a run of the column "validated", which also has roles
 RATES = [float(f"{digit}e{power}") for power in range(-7, 2) for digit in (1, 3)]
 
 
@@ -87,7 +89,8 @@ def run(recipe, column, rate, seed, job):
     untuned = {"prodigy": 1.0, "schedule-free": 2.5e-3 if task.traits.adaptive else 1.0}
     rate = rate or untuned.get(column, task.traits.rate)
     task = parts.without_roles(task) if column == "plain" else task
-    model, _, _, rates = train(job, task, CONTROLLED.get(column, column), rate, seed)
+    validations = VALIDATIONS * (column == "validated")
+    model, _, _, rates = train(job, task, CONTROLLED.get(column, column), rate, seed, validations)
     test, val = task.score(model, "test"), task.score(model, "val") if column == "linear" else None
     scores = {"test": test.loss, "accuracy": test.accuracy, "val": val and val.loss}
     scores |= {"peak": max(rates), "steps": task.steps}

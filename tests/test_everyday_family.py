@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from lrpilot import PilotLR
 from lrpilot.compare.runner import train
 from lrpilot.compare.settings import Job
 from lrpilot.tasks.family import changes
@@ -47,3 +48,18 @@ def test_adapters_start_as_the_network_and_freeze_all_but_its_head():
     assert learning == ["0.lora_a.weight", "0.lora_b.weight", "2.weight", "2.bias"]
     dropping = changes.with_dropout(functools.partial(changes.head_only, build), 0.5)
     assert not torch.equal(dropping(x), dropping.eval()(x))
+
+
+def test_a_plain_loop_hands_over_the_validation_loss_evenly(monkeypatch):
+    told, task = [], Job(architecture="mlp", steps=12).build()
+    observe = PilotLR.observe_validation
+
+    def noting(scheduler, loss):
+        told.append((scheduler.last_epoch, loss))
+        observe(scheduler, loss)
+
+    monkeypatch.setattr(PilotLR, "observe_validation", noting)
+    model = train(Job(), task, "pilot", 1e-3, 0, validations=3)[0]
+    assert [step for step, _ in told] == [3, 7, 11]
+    assert told[-1][1] == task.score(model, "val").loss
+    assert model.training

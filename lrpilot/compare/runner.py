@@ -36,9 +36,12 @@ def _donor(job: Job, task: BaseTask) -> BaseTask:
 
 
 def train(
-    job: Job, task: BaseTask, name: str, rate: float, seed: int
+    job: Job, task: BaseTask, name: str, rate: float, seed: int, validations: int = 0
 ) -> tuple[nn.Module, methods.Method, list[float], list[float]]:
-    """The trained model, the method, and every step's loss and rate."""
+    """The trained model, the method, and every step's loss and rate.
+
+    A controller is told the validation loss `validations` times, evenly spaced.
+    """
     model = task.new_model(seed)
     fast = isinstance(task, TensorTask) and task.device.type == "cpu"
     model, groups = rewritten(task, model) if fast else (model, param_groups(model))  # type: ignore[arg-type]
@@ -71,6 +74,9 @@ def train(
             every = method.optimizer.param_groups
             group = sorted(every, key=lambda group: group["lr"])[len(every) // 2]
             rates.append(group.get("scheduled_lr", group["lr"]) * group.get("d", 1.0))
+            due = step * validations // task.steps < (step + 1) * validations // task.steps
+            if due and method.scheduler:
+                method.scheduler.observe_validation(task.score(model, "val").loss)
             method.after_step(loss)
             losses[step] = loss.detach()
         if name == "schedule-free":
