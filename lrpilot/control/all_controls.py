@@ -41,7 +41,7 @@ class AllControlsRule(LevelRule):
     """Features of a step are divided by the offsets, so that the level does not undo them."""
 
     feature_names = ALL_FEATURES
-    patient = True
+    patient = brakes = True
 
     own_momentum: float | None = None  # None leaves the momentum alone
     has_roles: bool = True
@@ -59,12 +59,13 @@ class AllControlsRule(LevelRule):
         self.previous_offsets, self.offsets = self.offsets if self.decision else offsets, offsets
         super().act(values[0])
 
-    def within_reach(self, action: Any) -> Any:
+    def within_reach(self, action: Any, ceiling: float = math.inf) -> Any:
         step, *rest = np.asarray(action, dtype=np.float64).ravel().tolist()
+        step = min(step, max(-1.0, math.log(ceiling / self.level, self.action_range)))
         if not self.adaptive and 0 <= self.loss.mean < _SOLVED * (self.loss.first or 0):
             return [min(step, 0.0), *rest]
         if not (reach := self.weights.reach(self.level)):
-            return action
+            return [step, *rest]
         return [min(step, max(0.0, math.log(MOST_REACH / reach, self.action_range))), *rest]
 
     def without_climb(self, action: Any) -> Any:

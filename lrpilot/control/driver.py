@@ -14,6 +14,7 @@ import numpy as np
 
 from lrpilot.control.controls import EVEN, ROLES, Controls
 from lrpilot.control.loss_watch import BlowUpAlarm
+from lrpilot.control.overfitting import OverfitBrake
 from lrpilot.control.rules import Reading, Rule
 
 BACK_OFF = 4.0
@@ -26,6 +27,7 @@ class EpisodeDriver:
     def __init__(self, rule: Rule, back_off: bool) -> None:
         self.rule = rule
         self.alarm = BlowUpAlarm(patient=rule.patient) if back_off else None
+        self.brake = OverfitBrake() if back_off and rule.brakes else None
         self.step = 0  # how many the optimizer has taken
         self.losses: list[float] = []  # of the current window
         self.history: list[dict[str, Any]] = []
@@ -43,16 +45,23 @@ class EpisodeDriver:
         self, action: Any, agree: Callable[[Any], Any] = lambda action: action, **extra: float
     ) -> None:
         """`agree` gives all ranks one action, since what each has seen may differ."""
-        action = agree(self.rule.within_reach(action))
+        if self.brake is not None:
+            self.brake.update(self.losses, self.rule.level, self.rule.progress)
+        ceiling = math.inf if self.brake is None else self.brake.ceiling
+        action = agree(self.rule.within_reach(action, ceiling))
         if self.worsening:
             action = self.rule.without_climb(action)
         self.rule.act(action, **extra)
         self._record("decision", np.asarray(action).squeeze().tolist())
+        if ceiling < math.inf:
+            self.history[-1]["ceiling"] = ceiling
         self.losses = []
 
     def observe_validation(self, loss: float) -> None:
         earlier = [value for value in self.validations if math.isfinite(value)]
         self.validations = [*earlier, loss][-VALIDATIONS:]
+        if self.brake is not None:
+            self.brake.pending = loss
 
     @property
     def worsening(self) -> bool:

@@ -76,6 +76,7 @@ class Rule(ABC):
     feature_names: ClassVar[tuple[str, ...]]
     observes_validation: ClassVar[bool] = False  # if not, it observes a sample of the weights
     patient: ClassVar[bool] = False  # see `BlowUpAlarm`
+    brakes: ClassVar[bool] = False  # see `OverfitBrake`
     bounds: ClassVar[tuple[float, float]]  # of the level
     window_power: ClassVar[int]  # windows end at this power of the share of decisions made
 
@@ -164,8 +165,8 @@ class Rule(ABC):
     def act(self, action: Any) -> None:
         """Take a decision and open its window."""
 
-    def within_reach(self, action: Any) -> Any:
-        """The nearest action whose steps are not out of all proportion to the weights."""
+    def within_reach(self, action: Any, ceiling: float = math.inf) -> Any:
+        """The nearest action whose steps suit the weights, and whose level heeds the ceiling."""
         return action
 
     @abstractmethod

@@ -16,6 +16,7 @@ from lrpilot.control.controls import Controls
 from lrpilot.control.driver import EpisodeDriver, replay
 from lrpilot.control.features import LossFeatures, MotionFeatures, RoleFeatures
 from lrpilot.control.loss_watch import BlowUpAlarm
+from lrpilot.control.overfitting import OverfitBrake
 from lrpilot.control.rules import DirectRule, LevelRule, Rule
 from lrpilot.control.timetable import Timetable
 from lrpilot.errors import UserError
@@ -24,9 +25,10 @@ STATE_FORMAT = 3
 _RULE = "total_steps decisions action_range first_level level max_lr decision begin end timetable"
 _LEVEL_RULE = f"{_RULE} adaptive previous_level last_action loss motion"
 KEYS: dict[type, str] = {
-    EpisodeDriver: "last_epoch:step losses history alarm validations first_plan",
+    EpisodeDriver: "last_epoch:step losses history alarm brake validations first_plan",
     Timetable: "open_ended flat waited turn height ramp decaying",
     BlowUpAlarm: "first mean deviation streak patient usual",
+    OverfitBrake: "ceiling pending recent anchor",
     DirectRule: f"{_RULE} discrete predictions",
     LevelRule: _LEVEL_RULE,
     AllControlsRule: f"{_LEVEL_RULE} own_momentum has_roles "
@@ -74,7 +76,8 @@ def driver_state(driver: EpisodeDriver) -> dict[str, Any]:
 
 
 def driver_from_state(state: dict[str, Any]) -> EpisodeDriver:
-    return _restore(EpisodeDriver(rule_from_state(state["rule"]), back_off=True), state)
+    driver = EpisodeDriver(rule_from_state(state["rule"]), back_off=True)
+    return _restore(driver, {"brake": None} | state)  # a run that began without one keeps to that
 
 
 def packed(run: dict[str, Any]) -> dict[str, Any]:
