@@ -64,6 +64,8 @@ def constant_run(job, values, seed, part="test"):
     task = job.build()
     model = task.new_model(seed)
     optimizer = task.new_optimizer(param_groups(model))
+    for group in optimizer.param_groups if "decay" in values else ():
+        group["weight_decay"] = values["decay"]
     writer, factors = GroupWriter(optimizer), tuple(values.get(role, 1.0) for role in ROLES)
     with task.randomness(seed + 1).active():
         for step, batch in enumerate(itertools.islice(task.batches(seed), task.steps)):
@@ -131,15 +133,19 @@ def measure(name, args):
     searches = {
         digest([content, trials, r]): functools.partial(search, job, trials, r) for r in args.tpe
     }
+
+    def constant(values):
+        jobs = {
+            digest([content, values, seed]): functools.partial(constant_run, job, values, seed)
+            for seed in range(args.seeds)
+        }
+        return [run["test_loss"] for run in store.fill(jobs, cores(), "runs")]
+
     for reach, found in zip(args.tpe, store.fill(searches, cores(), "searches"), strict=True):
-        curve = curves[f"TPE within e^{reach:g}"] = {}
-        for mark in args.marks:
-            values, seeds = found["best"][mark - 1], range(args.seeds)
-            jobs = {
-                digest([content, values, s]): functools.partial(constant_run, job, values, s)
-                for s in seeds
-            }
-            curve[mark] = [run["test_loss"] for run in store.fill(jobs, cores(), "runs")]
+        curves[f"TPE within e^{reach:g}"] = {m: constant(found["best"][m - 1]) for m in args.marks}
+    for decay in args.decays:
+        values = {"level": best["rate"], "memory": 1.0, "decay": decay}
+        results.setdefault("decays", {})[f"{decay:g}"] = constant(values)
     path.write_text(json.dumps(results))
 
 
@@ -158,6 +164,8 @@ def show(folder, drawn):
             print(f"  {label:18}", *(f"{n}: {cell(x, results['sweep'])}" for n, x in curve.items()))
             if label.startswith("TPE") and (ours := results["curves"].get("a3c")):
                 print(f"  {'a3c over it':18}", *(f"{n}: {cell(ours[n], curve[n])}" for n in curve))
+        for decay, losses in results.get("decays", {}).items():
+            print(f"  weight decay {decay:5}", cell(losses, results["sweep"]))
     if not (drawn := [everything[name] for name in drawn if name in everything]):
         return
     figure, panels = new_figure(len(drawn), 3.2 * len(drawn), 3.4)
@@ -187,6 +195,8 @@ def main():
     parser.add_argument("--guess", type=float, default=8e-3, help="the rate that a sweep starts at")
     help = f"search each factor within e^X either way; the controller's bound is {REACH}"
     parser.add_argument("--tpe", nargs="*", type=float, default=[], metavar="X", help=help)
+    help = "weight decays to try at the sweep's best rate"
+    parser.add_argument("--decays", nargs="*", type=float, default=[], help=help)
     parser.add_argument("--results", type=Path, default=ROOT / "runs/controls")
     args = parser.parse_args()
     print(hardware())

@@ -45,6 +45,10 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+def test_the_verdict_reaches_for_five_seeds_and_then_takes_a_quarter():
+    assert [verdict.seeds_for(n) for n in (4, 30, 40, 60, 120, 5000)] == [3, 4, 5, 5, 10, 16]
+
+
 def test_a_run_on_ones_own_task_ends_with_a_verdict_that_the_test_script_repeats(folder):
     task = f"--task {TASKS}:with_workers"
     result = run(f"main.py {task} {ONE} --from-scratch --max-steps 3 --max-episodes 24", folder)

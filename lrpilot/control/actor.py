@@ -112,7 +112,7 @@ class Actor(nn.Module):
             image_encoder(spec.image, width) if spec.image else flat(spec.observations, width)
         )
         self.lstm = nn.LSTMCell(width, width)
-        # The head also sees the encoding, so that a quick answer need not be learned through the gates.
+        # The head also sees the encoding, so that not everything must pass through the gates.
         self.head = _linear(2 * width, spec.actions, gain=0.01)
         if spec.curves_at:
             self.curves = nn.Parameter(torch.zeros(CURVES, spec.actions))

@@ -19,12 +19,16 @@ FIRST_SEED = 2_000_000  # no test that chooses a checkpoint uses these
 ENTRANTS = ("trained", "start", "default")
 FEWEST_SEEDS, MOST_SEEDS = 3, 16
 _SHARE = 0.25  # of the run's work
+# Five seeds give an interval half as wide as three do, which is worth a larger share.
+_ENOUGH_SEEDS, _LARGEST_SHARE = 5, 0.4
 Losses = Sequence[float | None]  # None where the run diverged
 
 
 def seeds_for(episodes: float) -> int:
     """How many a run can afford that has the time for this many episodes."""
-    return int(min(max(_SHARE * episodes / len(ENTRANTS), FEWEST_SEEDS), MOST_SEEDS))
+    each = episodes / len(ENTRANTS)
+    wanted = max(_SHARE * each, min(_LARGEST_SHARE * each, _ENOUGH_SEEDS), FEWEST_SEEDS)
+    return int(min(wanted, MOST_SEEDS))
 
 
 @functools.cache
