@@ -53,7 +53,8 @@ class PilotLR(LRScheduler):
         max_lr: no group's rate ever exceeds this.
         validate: for controllers that observe validation data. Returns the validation loss and the
             logits, for the same examples in the same order every time.
-        back_off: quarter the rate at once when the loss blows up.
+        back_off: quarter the rate at once when the loss blows up, and lower it when the
+            validation loss shows overfitting.
         process_group: the ranks that must agree. None is all of them; False is this one alone.
         momentum: False keeps the optimizer's own.
 
@@ -143,7 +144,7 @@ class PilotLR(LRScheduler):
         self._observed.append(-value if rising else value)
 
     def observe_validation(self, loss: Tensor | float) -> None:
-        """While it is above the mean of the three before it, no decision raises the level."""
+        """While it worsens no decision raises the level, and overfitting lowers it."""
         value = float(local_part(torch.as_tensor(loss).detach()).float().mean())
         self._validations = [*self._validations, value][-VALIDATIONS:]
 

@@ -109,6 +109,15 @@ def test_a_braked_run_resumes_and_replays():
     assert_close(rates_of(plain.scheduler.state_dict()), [rates[0] for rates in plain.rates])
 
 
+def test_a_validation_loss_that_is_only_repeated_does_not_brake():
+    class Repeating(Run):
+        def report(self, loss):
+            self.scheduler.observe_validation(1.0)
+            self.scheduler.step(loss)
+
+    assert not has_braked(Repeating(steps=200).run(200))
+
+
 def test_a_controller_of_the_level_and_a_state_without_a_brake_keep_their_behaviour():
     assert not has_braked(Stalled(steps=200, checkpoint=checkpoint.shipped_for("level")).run(200))
     run = Stalled(steps=200).run(5)
