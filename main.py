@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import time
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from lrpilot.control.rules import LEVEL_FEATURES
 from lrpilot.envs import ENV_IDS, PILOT
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.flags import FlagParser
-from lrpilot.run.processes import forking_context
+from lrpilot.run.processes import forking_context, resume_collecting
 from lrpilot.run.settings import GROUPS, Settings
 
 # torch is imported inside the functions, so that --help answers at once.
@@ -74,6 +75,7 @@ def main() -> int:
     if not problems:
         forking_context(heavy=given.get("env", PILOT) in ENV_IDS)
 
+    gc.disable()
     from lrpilot.run.cluster import join_cluster
     from lrpilot.run.plan import plan_run
     from lrpilot.run.run import Run
@@ -81,6 +83,7 @@ def main() -> int:
     from train import train
 
     with contextlib.ExitStack() as held:
+        held.callback(gc.enable)  # if the run is refused
         cluster = held.enter_context(join_cluster())
         plan = plan_run(given, cluster, held)
         args, problems = plan.args, problems + plan.problems
@@ -95,6 +98,7 @@ def main() -> int:
         refuse(cluster.all_problems(problems))
         assert model is not None
         optimizers = build_optimizers(args, model)
+        resume_collecting()
         return Run(plan, model, optimizers, cluster, started).execute(train, test)
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -9,6 +10,7 @@ from lrpilot import checkpoint
 os.environ.setdefault("LRPILOT_CACHE", os.path.join(tempfile.gettempdir(), "lrpilot-test-cache"))  # noqa: PTH118
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # at the usual 700, the libraries take a third longer to import
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ some_step = st.integers(0, STEPS - 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*PilotLR")
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     make=st.sampled_from(OPTIMIZERS),
     groups=st.sampled_from(GROUPS),

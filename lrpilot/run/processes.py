@@ -5,6 +5,7 @@ The server has run no PyTorch code, so it holds no threads and no CUDA context t
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
@@ -47,6 +48,13 @@ def forking_context(heavy: bool = True) -> Any:
     return context
 
 
+def resume_collecting() -> None:
+    """After imports under `gc.disable()`, which spares them a third of their time."""
+    gc.collect()
+    gc.freeze()
+    gc.enable()
+
+
 def _die_with_parent() -> None:
     if sys.platform == "linux":  # the kernel's way also reaches a child that is stuck
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -63,6 +71,7 @@ def become_child(threads: int, variables: Mapping[str, str] | None = None) -> No
     import setproctitle
     import torch
 
+    gc.freeze()  # a collection would copy every page that is shared with the server
     setproctitle.getproctitle()  # it finds the title's place from the environment as it first was
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
