@@ -56,10 +56,10 @@ def build_optimizers(args: Settings, model: ActorCritic) -> list[Optimizer]:
     from shared_optim import SharedAdam, SharedRMSprop
 
     def build() -> Optimizer:
-        # Curves and reflexes are a few numbers that act directly, so they take far longer steps.
+        # The curves are a few numbers that act directly, so they take far longer steps.
         rest = dict(model.named_parameters())
-        direct = [rest.pop(name) for name in ("actor.curves", "actor.reflexes") if name in rest]
-        groups: Any = [{"params": part} for part in (list(rest.values()), *direct)]
+        curves = [rest.pop("actor.curves")] if model.actor.spec.curves_at else []
+        groups: Any = [{"params": part} for part in (list(rest.values()), curves) if part]
         if args.optimizer == "RMSprop":
             return SharedRMSprop(groups, args.lr, eps=args.opt_eps)
         settings: dict[str, Any] = {"amsgrad": args.amsgrad, "fused": True}

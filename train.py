@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from environment import create_vector_env, use_device
 from lrpilot.rl.held_noise import HeldNoise, spreads
 from lrpilot.rl.losses import a3c_terms, explained_variance, ppo_terms
-from lrpilot.rl.reflexes import allowed_reflexes
 from lrpilot.rl.returns import discounted_returns, episode_advantages, gae, group_advantages
 from lrpilot.rl.rollout import Rollout
 from lrpilot.run.progress import Reporter
@@ -24,7 +23,6 @@ from utils import ensure_shared_grads
 
 Apply = Callable[[dict[str, Tensor], Replay, Tensor], None]
 _SETTLING_UPDATES, _LEAST_SHARE = 10, 0.1
-_REFLEXES = allowed_reflexes()
 
 
 def train(
@@ -73,7 +71,7 @@ def train(
 def set_rates(args: Settings, optimizer: Optimizer, link: Reporter) -> None:
     """The curves' steps shrink, so that they average more episodes, whenever the run may end."""
     settling = (1 + link.board.totals()["updates"] / _SETTLING_UPDATES) ** -0.75
-    rates = (args.lr, args.curve_lr * max(settling, _LEAST_SHARE), args.reflex_rate)
+    rates = (args.lr, args.curve_lr * max(settling, _LEAST_SHARE))
     for group, rate in zip(optimizer.param_groups, rates, strict=False):
         group["lr"] = rate * (1 - link.board.progress if args.anneal_lr else 1)
 
@@ -156,9 +154,6 @@ def push(
     (loss - args.entropy_coef * terms["entropy"] + args.effort_coef * terms["effort"]).backward()
     if model.held_std is not None:  # Adam would move the others at full speed, blind to the reward
         model.actor.curves.grad *= model.held_std > 0  # type: ignore[operator]
-    if model.actor.spec.curves_at:
-        explored = True if model.held_std is None else model.held_std[0] > 0
-        model.actor.reflexes.grad *= _REFLEXES & explored  # type: ignore[operator]
     limit = args.max_grad_norm or float("inf")
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=True)
     if not norm.isfinite():

@@ -10,13 +10,12 @@ import train
 from environment import create_vector_env
 from lrpilot import checkpoint, param_groups
 from lrpilot.compare.settings import Job
-from lrpilot.control.all_controls import ACTIONS, ALL_FEATURES
+from lrpilot.control.all_controls import ACTIONS
 from lrpilot.control.controls import ROLES, Controls
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play
 from lrpilot.rl.held_noise import PARTS, HeldNoise, held_log_probs, spreads
-from lrpilot.rl.reflexes import REFLEXES
 from lrpilot.rl.returns import episode_advantages, group_advantages
 from lrpilot.run.options import EXPLORED
 from lrpilot.run.progress import Reporter
@@ -165,29 +164,6 @@ def test_only_the_curves_that_the_noise_explores_are_learned():
     model = build_model(args)
     train.train(0, args, model, build_optimizers(args, model)[0], Reporter.alone(args))
     assert torch.equal(model.actor.curves != 0, spreads(EXPLORED) > 0)
-
-
-@pytest.mark.parametrize("rate", [None, 0.01])
-def test_reflexes_are_learned_when_asked_and_only_the_allowed_ones(rate):
-    given = {"max_steps": 3, "max_episodes": 6, "explore": ("roles",), "reflex_lr": rate}
-    args = settings(task=changed(), controls="all", **given)
-    model = build_model(args)
-    train.train(0, args, model, build_optimizers(args, model)[0], Reporter.alone(args))
-    learned = {(ALL_FEATURES[f], ACTIONS[a]) for f, a in model.actor.reflexes.nonzero().tolist()}
-    assert learned <= {(feature, role) for role in ROLES for feature in REFLEXES[role]}
-    assert (("output_slope", "output") in learned) == bool(rate)
-    assert settings(family=True, controls="all").reflex_rate > 0
-
-
-def test_a_reflex_moves_its_control_alone_and_no_further_than_its_bound():
-    actor = build_model(settings(task=changed(), controls="all")).actor
-    observations = np.zeros((3, len(ALL_FEATURES)))
-    observations[:, feature := ALL_FEATURES.index("late_step")] = [-1, 2, 5]
-    before = actor.step(actor.normalise(observations), actor.initial_state(3))[0]
-    actor.reflexes.data[feature, action := ACTIONS.index("late")] = 0.1
-    before[:, action] += torch.tensor([-0.1, 0.2, 0.2])
-    after = actor.step(actor.normalise(observations), actor.initial_state(3))[0]
-    torch.testing.assert_close(after, before)
 
 
 def learned_ratio(**given):

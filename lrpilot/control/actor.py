@@ -15,7 +15,6 @@ from lrpilot.renamed import formerly
 # The smallest Gaussian whose entropy is not negative, and a margin for float32.
 MIN_STD = 1.001 / math.sqrt(2 * math.pi * math.e)
 _CLIP = 6.0
-_REFLEX_CLIP = 2.0  # a linear path must not follow a feature far beyond what it has met
 CURVES = 3
 _PIXEL_STRIDE = 7
 _FUSED_FROM = 5  # steps; a shorter stretch is quicker one call at a time
@@ -28,8 +27,7 @@ class ActorSpec:
     """Rebuilds an actor. `low` and `high` are None for discrete actions.
 
     Observations from `curves_at` on are not normalised. The first three of them are shapes over
-    the run's time, and the actor adds a learned mix of those to each action: its curves. Its
-    reflexes add a mix of the features in the same way.
+    the run's time, and the actor adds a learned mix of those to each action.
     """
 
     model: str
@@ -91,11 +89,6 @@ def image_encoder(shape: list[int], width: int) -> nn.Sequential:
     )
 
 
-def _default_reflexes(actor: Any, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A file without them acts as it did."""
-    weights.setdefault(f"{prefix}reflexes", torch.zeros_like(actor.reflexes))
-
-
 @formerly(judge="log_prob_and_entropy", known="own_features")
 class Actor(nn.Module):
     """Normalised observation -> encoder -> LSTM -> logits, or the mean of a Gaussian."""
@@ -112,12 +105,10 @@ class Actor(nn.Module):
             image_encoder(spec.image, width) if spec.image else flat(spec.observations, width)
         )
         self.lstm = nn.LSTMCell(width, width)
-        # The head also sees the encoding, so that not everything must pass through the gates.
+        # The head also sees the encoding, so that a reflex need not be learned through the gates.
         self.head = _linear(2 * width, spec.actions, gain=0.01)
         if spec.curves_at:
             self.curves = nn.Parameter(torch.zeros(CURVES, spec.actions))
-            self.reflexes = nn.Parameter(torch.zeros(spec.observations, spec.actions))
-            self.register_load_state_dict_pre_hook(_default_reflexes)
         if not self.discrete:
             self.noise = nn.Parameter(torch.full((spec.actions,), -1.0))
             low, high = np.array(spec.low), np.array(spec.high)
@@ -163,10 +154,7 @@ class Actor(nn.Module):
 
     def _outputs(self, inputs: Tensor, encoded: Tensor, memory: Tensor) -> Tensor:
         outputs = self.head(torch.cat([encoded, memory], dim=-1))
-        if not self.spec.curves_at:
-            return outputs
-        direct = inputs.clamp(-_REFLEX_CLIP, _REFLEX_CLIP) @ self.reflexes
-        return outputs + self.shapes(inputs) @ self.curves + direct
+        return outputs + self.shapes(inputs) @ self.curves if self.spec.curves_at else outputs
 
     def unroll(self, inputs: Tensor, state: State, fresh: Tensor) -> tuple[Tensor, Tensor]:
         """`step` over [T, N, observations], forgetting wherever `fresh` [T, N] starts an episode.

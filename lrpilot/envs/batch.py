@@ -29,7 +29,6 @@ from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 
 Rows = dict[int, int]  # from a slot to its row among its trainees
-_ROLES = 0.9  # of the family's tasks; the others say nothing of factors or momentum
 
 
 def to_host(groups: list[dict[str, Tensor]]) -> list[dict[str, np.ndarray]]:
@@ -107,7 +106,7 @@ class EpisodeBatch:
 
     def _draw(self, seed: int, options: EnvOptions) -> BaseTask:
         if (seed, options) not in self._drawn:
-            wide = functools.partial(draw_everyday_task, download=options.download, roles=_ROLES)
+            wide = functools.partial(draw_everyday_task, download=options.download)
             task = (wide if options.controls == "all" else draw_task)(seed, self.device)
             self._drawn[seed, options] = dataclasses.replace(
                 task, steps=options.steps or task.steps

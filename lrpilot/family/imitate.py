@@ -87,8 +87,7 @@ def imitate(
     torch.nn.init.zeros_(actor.head.weight[1:])
 
     generator = torch.Generator().manual_seed(seed)
-    fitted = [weight for name, weight in actor.named_parameters() if name != "reflexes"]
-    optimizer = torch.optim.AdamW(fitted, weight_decay=0.1)
+    optimizer = torch.optim.AdamW(actor.parameters(), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, updates, pct_start=0.1)
     never = torch.zeros(DECISIONS, _BATCH, dtype=torch.bool)
     for _ in range(updates):
@@ -102,6 +101,6 @@ def imitate(
         losses = _interpolate(curves[batch], aim) + _PULL * pull + _EFFORT * outputs.square()
         optimizer.zero_grad()
         ((losses * weights[batch]).sum() / weights[batch].sum()).backward()
-        torch.nn.utils.clip_grad_norm_(fitted, 1.0)
+        torch.nn.utils.clip_grad_norm_(actor.parameters(), 1.0)
         optimizer.step()
         schedule.step()

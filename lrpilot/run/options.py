@@ -110,13 +110,7 @@ class Learning:
     curve_lr: float = option(
         0.07, "with all controls: the first rate of the actor's curves over time", NOT_NEGATIVE
     )
-    reflex_lr: float | None = option(
-        None,
-        "with all controls: the rate of the actor's direct paths from features to controls "
-        "(default: 0.004 with --family and held noise, else 0)",
-        NOT_NEGATIVE,
-    )
-    anneal_lr: bool = option(False, "lower these rates linearly to 0 over the budget")
+    anneal_lr: bool = option(False, "lower that rate linearly to 0 over the budget")
     gamma: float = option(
         None, "discount (default: 1 / 0.98 for discrete actions, 0.95 for others)", FRACTION
     )

@@ -46,12 +46,6 @@ class Settings(Invocation, Files, Learning, EnvOptions, OtherEnvs):
         return self.env == PILOT and same_shape and not (anew or self.load)
 
     @property
-    def reflex_rate(self) -> float:
-        """On one task the features hardly differ between episodes, and the curves do the job."""
-        usual = 0.004 if self.family and self.noise == "held" else 0.0
-        return usual if self.reflex_lr is None else self.reflex_lr
-
-    @property
     def name(self) -> str:
         return self.env.rpartition(":")[2].replace("/", "_")
 

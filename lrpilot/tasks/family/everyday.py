@@ -21,7 +21,6 @@ from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 PRETRAINED_EVERY, UNCENTRED_EVERY = 25, 7  # seeds
 _FINE_TUNED = ("partly trained", "well trained")
 _MOST_WORK = 1.2e10  # multiplications in a run's forward passes; about a second of a core
-_WORK_OF_AN_OUTPUT = 60  # what its activation and normalisation cost, in multiplications
 _CPU = torch.device("cpu")
 
 
@@ -146,7 +145,7 @@ def _affordable(task: TensorTask, runs: float = 1) -> TensorTask:
     model, work = task.new_model(0).eval(), [0]
 
     def count(layer: Any, inputs: Any, outputs: torch.Tensor) -> None:
-        work[0] += outputs.numel() * (layer.weight[0].numel() + _WORK_OF_AN_OUTPUT)
+        work[0] += outputs.numel() * layer.weight[0].numel()
 
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -154,9 +153,6 @@ def _affordable(task: TensorTask, runs: float = 1) -> TensorTask:
     with torch.no_grad():
         model(task.data.train.x[:1])
     overhead = 2e6 * len(list(model.parameters())) * (0.4 if task.stacks_well else 1)
-    if other := getattr(task, "other_optimizer", None):  # it has no fused kernel
-        for p in (p for p in model.parameters() if p.requires_grad):
-            overhead += p.numel() * (30 * min(p.shape) if other == "muon" else 100)
     size = task.batch_size
     while size > 16 and SHORTEST * work[0] * size > runs * _MOST_WORK:
         size //= 2
@@ -186,14 +182,11 @@ def _real(rng: np.random.Generator, device: torch.device) -> TensorTask:
 
 
 def draw_everyday_task(
-    seed: int, device: torch.device = _CPU, download: bool = False, roles: float = 0.5
+    seed: int, device: torch.device = _CPU, download: bool = False
 ) -> TensorTask:
-    """With `download`, one seed in PRETRAINED_EVERY fine-tunes a real pretrained network.
-
-    `roles` is the share of tasks whose optimizer has them.
-    """
+    """With `download`, one seed in PRETRAINED_EVERY fine-tunes a real pretrained network."""
     rng = np.random.default_rng([seed, 2])
-    habits = {"roles": rng.random() < roles, "gives_validation": rng.random() < 0.25}
+    habits = {"roles": bool(rng.random() < 0.5), "gives_validation": bool(rng.random() < 0.25)}
     if download and seed % PRETRAINED_EVERY == 0:
         return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
     kinds = (_basic, _table, _generative)
