@@ -1,7 +1,8 @@
 """A controller against a sweep, and against other untuned methods, on a fixed suite of recipes.
 
 Runs are kept in --results, which holds the sweeps already: a new controller costs one run a seed
-for each of its columns. A changed recipe is run again.
+for each of its columns. A changed recipe is run again. A change to the scheduler's code is not
+noticed: delete the lines of the columns that it affects.
 """
 
 import argparse
