@@ -24,6 +24,7 @@ _DECIDING_CODE = (
     "tasks/family/*.py",
     "family/sweep.py",
     *(f"control/{name}.py" for name in ("features", "circumstances", "rules", "all_controls")),
+    "control/overfitting.py",
 )
 _TYPES = {"targets": float, "losses": float, "levels": np.float32, "observations": np.float32}
 _RUN_FIELDS = ("levels", "observations")
