@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lrpilot.checkpoint import action_shape
 from lrpilot.control.actor import Actor, ActorSpec, mlp_encoder
 from lrpilot.control.stats import RunningStats
-from lrpilot.rl.held_noise import held_log_probs
+from lrpilot.rl.held_noise import held_log_probs, in_effect
 from lrpilot.rl.rollout import Rollout
 
 
@@ -34,6 +34,7 @@ class ActorCritic(nn.Module):
 
     encoder: str
     held_std: Tensor | None = None  # see `held_noise.spreads`; None is fresh noise
+    tasks_differ = False  # in which of the controls they have
 
     def __init__(
         self,
@@ -64,6 +65,8 @@ class ActorCritic(nn.Module):
         effort = outputs[:-1].square().mean(dim=2) * (not self.actor.discrete)
         if self.held_std is not None:  # an episode is one choice, which each of its steps carries
             shapes, shifts = self.actor.shapes(rollout.inputs[:-1]), rollout.choices - outputs[:-1]
+            if self.tasks_differ:
+                shifts = shifts * in_effect(rollout.inputs[:-1], rollout.valid)
             whole = held_log_probs(shapes, shifts, rollout.valid, self.held_std)
             log_probs, entropy = whole.expand_as(log_probs), torch.zeros_like(entropy)
             effort = outputs[:-1, :, 1:].square().mean(dim=2)  # the level has to climb

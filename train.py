@@ -41,6 +41,7 @@ def train(
     env = create_vector_env(args.env, args, args.num_envs, use_device(args.gpu_of(rank)), grouped)
     model = copy.deepcopy(shared_model)
     model.held_std = spreads(args.explore) if args.noise == "held" else None
+    model.tasks_differ = args.family
     held = None if model.held_std is None else HeldNoise(model.held_std, rng)
     player = Agent(model.actor, env, rng, link.episode, link.keep_training, link.decided, held)
     update = ppo_update if args.algo == "ppo" else a3c_update

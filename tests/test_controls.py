@@ -1,5 +1,7 @@
 """A level, factors by role and a momentum: on every trainee, and as something to learn."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -15,12 +17,13 @@ from lrpilot.control.controls import ROLES, Controls
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play
-from lrpilot.rl.held_noise import PARTS, HeldNoise, held_log_probs, spreads
+from lrpilot.rl.held_noise import PARTS, HeldNoise, held_log_probs, in_effect, spreads
 from lrpilot.rl.returns import episode_advantages, group_advantages
 from lrpilot.run.options import EXPLORED
 from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import env_keywords
 from lrpilot.run.state import restore
+from lrpilot.tasks.family.everyday import draw_everyday_task
 from lrpilot.trainees import graph
 from lrpilot.trainees.own import OwnTrainee
 from lrpilot.trainees.single import Trainee
@@ -164,6 +167,21 @@ def test_only_the_curves_that_the_noise_explores_are_learned():
     model = build_model(args)
     train.train(0, args, model, build_optimizers(args, model)[0], Reporter.alone(args))
     assert torch.equal(model.actor.curves != 0, spreads(EXPLORED) > 0)
+
+
+@pytest.mark.parametrize("roles", [True, False])
+def test_a_control_that_the_task_lacks_teaches_nothing(roles):
+    task = dataclasses.replace(draw_everyday_task(7), roles=roles, steps=20)
+    args, rng = settings(task=changed(), controls="all", max_steps=5), np.random.default_rng(0)
+    model, env = build_model(args), make_vec(2, task=task, controls="all", max_steps=5)
+    model.held_std, model.tasks_differ = spreads(EXPLORED), True
+    rollout = Agent(model.actor, env, rng, held=HeldNoise(model.held_std, rng)).play_group(0, 2, 5)
+    own = {group["role"] for group in param_groups(task.new_model(0))} | {"momentum"}
+    assert own < {*ROLES, "momentum"}
+    wanted = [name.startswith("level") or (roles and name in own) for name in ACTIONS]
+    assert in_effect(rollout.inputs[:-1], rollout.valid).tolist() == [wanted] * 2
+    model(rollout).log_probs[0, 0].backward()
+    assert (model.actor.head.bias.grad[1:] != 0).tolist() == wanted[1:]
 
 
 def learned_ratio(**given):

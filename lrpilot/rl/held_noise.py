@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lrpilot.control.all_controls import ACTIONS, REACH, SHAPE_FEATURES
+from lrpilot.control.all_controls import ACTIONS, ALL_FEATURES, REACH, SHAPE_FEATURES
 from lrpilot.control.controls import ROLES
 
 # What can be explored: (shape, action) and its standard deviation, in the log of the control.
@@ -54,6 +54,16 @@ class HeldNoise:
             mix[used] = self.std[used] * self.directions.pop()
         mixes[1::2] = -mixes[:-1:2]
         return mixes
+
+
+def in_effect(inputs: Tensor, valid: Tensor) -> Tensor:
+    """[N, actions]: false for a control that an episode's [T, N, features] show no sign of.
+
+    Such a control has not moved the reward, so learning from its noise would only add variance.
+    """
+    shown = ((inputs != 0) & valid[..., None]).any(dim=0)
+    signs = {role: f"{role}_slope" for role in ROLES} | {"momentum": "own_momentum"}
+    return shown[:, [ALL_FEATURES.index(signs.get(action, "constant")) for action in ACTIONS]]
 
 
 def held_log_probs(shapes: Tensor, shifts: Tensor, valid: Tensor, std: Tensor) -> Tensor:
