@@ -66,6 +66,25 @@ def test_architectures(architecture):
     assert not info["diverged"]
 
 
+@pytest.mark.parametrize(
+    ("has_bf16", "options", "dtype"),
+    [
+        (True, {}, torch.bfloat16),
+        (False, {}, torch.float32),
+        (True, {"controls": "level"}, torch.float32),
+        (True, {"fast": False}, torch.float32),
+        (True, {"precision": "fp32"}, torch.float32),
+        (True, {"architecture": "lenet5"}, torch.float32),
+    ],
+)
+def test_a_resnet_takes_bf16_where_the_processor_has_it(has_bf16, options, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    small = {"architecture": "resnet18", "controls": "all", "batch_size": 2, "val_size": 10}
+    env = make(**small | options)
+    assert np.isfinite(env.reset(seed=0)[0]).all()
+    assert trainee(env).dtype == dtype
+
+
 def precise_resnet18(shape, classes):
     """In float32, a ReLU that rounds the other way soon sends two runs apart."""
     model = find_builder("resnet18")(shape, classes).double()

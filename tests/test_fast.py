@@ -88,6 +88,26 @@ def test_float32_other_sizes_and_autocast():
         assert (fast(x) - stock(x)).abs().max() < 0.05 * stock(x).abs().max()
 
 
+@pytest.mark.parametrize(("side", "stride", "planned"), [(2, 1, True), (4, 2, True), (4, 1, False)])
+def test_bf16_rounds_about_as_the_library_does(side, stride, planned):
+    torch.manual_seed(0)
+    stock, x = nn.Conv2d(64, 64, 3, stride, 1, bias=False), torch.randn(8, 64, side, side)
+    fast = accelerate(copy.deepcopy(stock), x)
+    assert fast.bears_half == planned
+
+    def results(model, half):
+        model, inputs = copy.deepcopy(model), x.clone().requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            y = model(inputs).float()
+        y.square().sum().backward()
+        torch.optim.SGD(model.parameters(), lr=1.0).step()
+        return y, inputs.grad, model.state_dict()["weight"]
+
+    runs = results(stock, False), results(stock, True), results(fast, True)
+    for exact, library, ours in zip(*runs, strict=True):
+        assert (ours - exact).norm() < 3 * (library - exact).norm()
+
+
 class Subclassed(nn.Conv2d):
     pass
 

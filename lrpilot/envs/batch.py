@@ -178,6 +178,18 @@ class EpisodeBatch:
             held.clear()
 
 
+def _precision(task: TensorTask, options: EnvOptions) -> str:
+    if options.precision != "auto":
+        return options.precision
+    if task.stacks_well or options.family:
+        return "fp32"  # small networks gain nothing from autocast, and so a stack equals a loop
+    # Programs that ask for the level alone rely on float32 from the CPU.
+    gains = options.fast and options.controls == "all" and options.task is None
+    if gains and task.device.type == "cpu" and options.architecture.startswith("resnet"):
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "auto"
+
+
 def _make_trainees(
     task: BaseTask, options: EnvOptions, seeds: dict[int, int]
 ) -> dict[int, tuple[Trainees, int]]:
@@ -187,9 +199,7 @@ def _make_trainees(
     if len(seeds) > 1 and (suits if options.stack is None else options.stack):
         stack = Stack(task, list(seeds.values()), graph=options.fast)
         return {i: (stack, row) for row, i in enumerate(seeds)}
-    # Small networks gain nothing from autocast, and this way a stack equals a loop.
-    small = options.precision == "auto" and (task.stacks_well or options.family)
-    settings = (options.fast, "fp32" if small else options.precision, options.controls == "level")
+    settings = (options.fast, _precision(task, options), options.controls == "level")
     # Graphs that run at once would race for the GPU's one random generator.
     lanes = {i: 0 if task.draws_randomness else i for i in seeds}
     return {i: (Trainee(task, seed, *settings, lanes[i]), 0) for i, seed in seeds.items()}

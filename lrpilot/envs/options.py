@@ -72,7 +72,8 @@ class EnvOptions(TaskOptions):
     )
     precision: str = option(
         "auto",
-        "autocast type; auto is fp32 on the CPU and bf16, or failing that fp16, on CUDA",
+        "autocast type; auto is bf16, or failing that fp16, on CUDA. On the CPU it is fp32, or "
+        "bf16 for a ResNet with all controls where the processor has it",
         choices=("auto", "fp32", "bf16", "fp16"),
     )
 

@@ -58,6 +58,8 @@ class SmallMapConv(nn.Module):
 
         self.dense = rows.dense and columns.dense
         self.constants = self._sources(rows, columns) if self.dense else self._plan(rows, columns)
+        # Toom-Cook's large coefficients magnify rounding more than half precision can afford.
+        self.bears_half = self.dense or all(np.isin(c, (-1, 0, 1)).all() for c in self.constants)
         self._placed: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
 
     def _sources(self, rows: Axis, columns: Axis) -> list[np.ndarray]:
@@ -86,11 +88,11 @@ class SmallMapConv(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """A differentiable copy of the kernel in the stock layout."""
+        """The kernel in the stock shape, with a gradient."""
         taps: Tensor = self.live
         if self.dead is not None:
-            taps = torch.cat([taps, self.dead.view(-1, *taps.shape[1:])])
-        return taps[self.slots].permute(2, 1, 0).reshape(self.shape)
+            taps = torch.cat([taps, self.dead.view(-1, *taps.shape[1:])])[self.slots]
+        return taps.permute(2, 1, 0).reshape(self.shape)
 
     def locate(self, index: Tensor) -> Tensor:
         """Map flat positions in the stock kernel to flat positions in `live`; -1 where dead."""
@@ -109,9 +111,8 @@ class SmallMapConv(nn.Module):
         return self._placed[key]
 
     def forward(self, x: Tensor) -> Tensor:
-        # A plan subtracts products from each other, which half precision cannot afford.
         coarse = x.element_size() < 4 or torch.is_autocast_enabled(x.device.type)
-        if x.shape[2:] != self.size or not len(x) or (coarse and not self.dense):
+        if x.shape[2:] != self.size or not len(x) or (coarse and not self.bears_half):
             return F.conv2d(x, self.weight, self.bias, *self.geometry)
         live: Tensor = self.live
         if self.weight_decay and self.dead is not None:
