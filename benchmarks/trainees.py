@@ -104,7 +104,7 @@ def main():
                 useful = ours * useful_flops(task)
                 notes.append(
                     f"resnet18: {useful / 1e9:.0f} useful GFLOP/s, {useful / peak:.0%} of the "
-                    f"core's matrix-product peak of {peak / 1e9:.0f}"
+                    f"core's float32 matrix-product peak of {peak / 1e9:.0f}"
                 )
     print(*notes, sep="\n")
 
