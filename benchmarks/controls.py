@@ -17,19 +17,19 @@ from pathlib import Path
 
 from common import ROOT, hardware
 
-from lrpilot.compare.command import plan_runs
-from lrpilot.compare.settings import Comparison, Job
-from lrpilot.compare.summary import summarise
+from lrpilot.commands.compare.command import plan_runs
+from lrpilot.commands.compare.settings import Comparison, Job
+from lrpilot.commands.compare.summary import summarise
 from lrpilot.control.all_controls import REACH
 from lrpilot.control.controls import ROLES, Controls
-from lrpilot.control.groups import GroupWriter
-from lrpilot.control.roles import param_groups
 from lrpilot.control.rules import warmup_and_decay
 from lrpilot.intervals import paired_ratio
 from lrpilot.plotting import ACCENT, PALETTE, new_figure, render
 from lrpilot.run.jobs import Store
 from lrpilot.run.machine import cores
 from lrpilot.tasks.fingerprint import digest, fingerprint
+from lrpilot.watch.groups import GroupWriter
+from lrpilot.watch.roles import param_groups
 
 VARIANTS = {
     "a3c": "",

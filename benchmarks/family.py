@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from common import hardware
 
-from lrpilot.compare.runner import train
-from lrpilot.compare.settings import Job
-from lrpilot.family.imitate import informative
-from lrpilot.family.library import REPORTED_SEEDS, family_sweeps
+from lrpilot.commands.compare.runner import train
+from lrpilot.commands.compare.settings import Job
 from lrpilot.tasks.family.everyday import draw_everyday_task
+from scripts.supervised.imitate import informative
+from scripts.supervised.library import REPORTED_SEEDS, family_sweeps
 
 
 def main():

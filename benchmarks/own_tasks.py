@@ -16,7 +16,7 @@ from torch import nn
 
 from benchmarks.recipes import language, vision
 from benchmarks.recipes.parts import cifar_name, images, recipe
-from lrpilot.compare.settings import Job
+from lrpilot.commands.compare.settings import Job
 from lrpilot.tasks.examples import Examples, TaskData
 from lrpilot.tasks.family import networks, problems
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask

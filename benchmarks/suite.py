@@ -20,8 +20,8 @@ from common import ROOT, hardware
 
 from benchmarks.recipes import full_size, language, numbers, parts, selection, vision
 from lrpilot import checkpoint
-from lrpilot.compare.runner import train
-from lrpilot.compare.settings import Job
+from lrpilot.commands.compare.runner import train
+from lrpilot.commands.compare.settings import Job
 from lrpilot.intervals import paired_ratio
 from lrpilot.run.jobs import Store
 from lrpilot.run.machine import cores

@@ -6,17 +6,16 @@ Importing the package registers its Gymnasium environments.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lrpilot import renamed  # noqa: F401
 from lrpilot.envs import register
 
 if TYPE_CHECKING:
-    from lrpilot.control.roles import param_groups
     from lrpilot.scheduler import PilotLR
     from lrpilot.tasks.own import Task
+    from lrpilot.watch.roles import param_groups
 
 __version__ = "0.1.0"
 __all__ = ["PilotLR", "Task", "param_groups"]
-_HOMES = {"PilotLR": "scheduler", "Task": "tasks.own", "param_groups": "control.roles"}
+_HOMES = {"PilotLR": "scheduler", "Task": "tasks.own", "param_groups": "watch.roles"}
 
 register()
 

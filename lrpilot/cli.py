@@ -11,9 +11,9 @@ from lrpilot.errors import UserError, exit_on_user_error
 
 _SCRIPTS = {"train": "main.py", "test": "test.py"}
 _MODULES = {
-    "compare": "lrpilot.compare.command",
-    "report": "lrpilot.report",
-    "export": "lrpilot.export",
+    "compare": "lrpilot.commands.compare.command",
+    "report": "lrpilot.commands.report",
+    "export": "lrpilot.commands.export",
 }
 _USAGE = """usage: lrpilot COMMAND [options]
 

@@ -14,16 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lrpilot import checkpoint as checkpoints
-from lrpilot.control import misuse
-from lrpilot.control.alerts import Alerts
 from lrpilot.control.driver import BACK_OFF, VALIDATIONS, EpisodeDriver
 from lrpilot.control.formulations import ENV_IDS, make_rule
-from lrpilot.control.groups import GroupWriter, own_momentum, role_of
-from lrpilot.control.loss_watch import LossQueue
-from lrpilot.control.ranks import Ranks
 from lrpilot.control.rules import Reading
-from lrpilot.control.sensor import Sensor
-from lrpilot.control.shards import local_part
 from lrpilot.control.stored import (
     STATE_FORMAT,
     check_state,
@@ -36,6 +29,13 @@ from lrpilot.control.stored import (
 from lrpilot.control.timetable import OPEN_STEPS
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
+from lrpilot.watch import misuse
+from lrpilot.watch.alerts import Alerts
+from lrpilot.watch.groups import GroupWriter, own_momentum, role_of
+from lrpilot.watch.loss_queue import LossQueue
+from lrpilot.watch.ranks import Ranks
+from lrpilot.watch.sensor import Sensor
+from lrpilot.watch.shards import local_part
 
 __all__ = ["BACK_OFF", "STATE_FORMAT", "PilotLR", "check_state", "controls_of", "rates_of"]
 _IDLE_CALLS = 100

@@ -14,9 +14,6 @@ import torch
 
 from lrpilot import checkpoint
 from lrpilot.errors import UserError, exit_on_user_error, refuse
-from lrpilot.family.imitate import imitate, informative
-from lrpilot.family.library import FIRST_FITTED_SEED, family_sweeps, practice_runs
-from lrpilot.family.sweep import Sweep
 from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
 from lrpilot.run.progress import Reporter
@@ -25,6 +22,9 @@ from lrpilot.run.state import restore, snapshot
 from lrpilot.tasks.family.everyday import PRETRAINED_EVERY
 from main import build_model
 from model import ActorCritic
+from scripts.supervised.imitate import imitate, informative
+from scripts.supervised.library import FIRST_FITTED_SEED, family_sweeps, practice_runs
+from scripts.supervised.sweep import Sweep
 
 _REAL_COUNT = 3.0  # real pretrained networks are dear to sweep, and common in use
 _PRACTICE_COUNT = 0.7  # a task's practice runs, beside its sweep

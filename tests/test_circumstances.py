@@ -9,7 +9,7 @@ from torch import nn
 
 from lrpilot import PilotLR
 from lrpilot.control.all_controls import ACTIONS, ALL_FEATURES, MOST_REACH
-from lrpilot.control.loss_watch import BlowUpAlarm
+from lrpilot.control.blow_up import BlowUpAlarm
 
 
 class Scripted(PilotLR):

@@ -13,8 +13,8 @@ from support import lively_checkpoint
 from test_scheduler import Loop
 
 from lrpilot import cli, param_groups
-from lrpilot.compare.settings import METHODS
-from lrpilot.compare.summary import mean_and_margin, summarise, table
+from lrpilot.commands.compare.settings import METHODS
+from lrpilot.commands.compare.summary import mean_and_margin, summarise, table
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from support import make, make_vec, settings
 import train
 from environment import create_vector_env
 from lrpilot import checkpoint, param_groups
-from lrpilot.compare.settings import Job
+from lrpilot.commands.compare.settings import Job
 from lrpilot.control.all_controls import ACTIONS
 from lrpilot.control.controls import ROLES, Controls
 from lrpilot.envs import PILOT

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lrpilot import PilotLR
-from lrpilot.compare.runner import train
-from lrpilot.compare.settings import Job
+from lrpilot.commands.compare.runner import train
+from lrpilot.commands.compare.settings import Job
 from lrpilot.tasks.family import changes
 from lrpilot.tasks.family.everyday import draw_everyday_task
 from lrpilot.tasks.family.recipe import OPTIMIZERS, Recipe

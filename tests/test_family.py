@@ -11,14 +11,14 @@ from support import run, settings
 
 from lrpilot import checkpoint
 from lrpilot.control.all_controls import ALL_FEATURES
-from lrpilot.family.imitate import imitate, informative, level_costs
-from lrpilot.family.library import family_sweeps
-from lrpilot.family.sweep import SPACING, Sweep, practise, sweep
 from lrpilot.tasks.family.designs import SHARES, draw_design
 from lrpilot.tasks.family.draw import draw_task
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 from main import build_model
+from scripts.supervised.imitate import imitate, informative, level_costs
+from scripts.supervised.library import family_sweeps
+from scripts.supervised.sweep import SPACING, Sweep, practise, sweep
 
 CPU = torch.device("cpu")
 QUICK_SEEDS = [10006, 10010, 10012, 10016, 10024, 10028, 10036, 10058, 10070]

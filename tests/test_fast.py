@@ -11,8 +11,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from lrpilot.control.sensor import Sensor
 from lrpilot.fast import SmallMapConv, accelerate
+from lrpilot.watch.sensor import Sensor
 
 
 def rewritten(model):

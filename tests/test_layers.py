@@ -9,18 +9,17 @@ from lrpilot.tasks.user_code import TRAINER_MODULES
 
 # Each may import only those on earlier lines.
 LAYERS = """
-errors renamed intervals terminal plotting fast pretrained
+errors intervals terminal plotting fast pretrained
 fields files loggers
 flags data
 control
-checkpoint rl
+watch checkpoint rl
 scheduler
 integrations tasks
 trainees
 envs wrappers
 run
-compare family report
-export
+commands
 cli
 """
 RANKS = {name: i for i, line in enumerate(LAYERS.strip().split("\n")) for name in line.split()}

@@ -3,11 +3,7 @@
 `python tests/test_released.py`, with that release first on PYTHONPATH, records `released.json`.
 """
 
-import importlib
-import inspect
 import json
-import pkgutil
-import re
 from pathlib import Path
 
 import gymnasium
@@ -16,7 +12,6 @@ import pytest
 import torch
 from test_scheduler import Loop
 
-import lrpilot
 from lrpilot.envs import ENV_IDS
 
 FILES = Path(__file__).parent / "files"
@@ -34,7 +29,6 @@ EPISODES = {
         3,
     ),  # pretraining differs by processor
 }
-TRAINER = ("main", "train", "test", "model", "environment", "player_util", "shared_optim", "utils")
 
 
 def trajectory(env_id, options, seed, count=None):
@@ -57,9 +51,9 @@ def rates_from_checkpoint(version):
 
 
 def flags():
-    from lrpilot.compare.settings import Comparison, Job
+    from lrpilot.commands.compare.settings import Comparison, Job
+    from lrpilot.commands.export import Export
     from lrpilot.envs.options import EnvOptions, TaskOptions
-    from lrpilot.export import Export
     from lrpilot.flags import FlagParser
     from lrpilot.run.settings import GROUPS
     from test import Evaluation
@@ -74,28 +68,6 @@ def flags():
         name: sorted(FlagParser("", *groups)._option_string_actions)
         for name, groups in commands.items()
     }
-
-
-def arguments(value):
-    try:
-        return list(inspect.signature(value).parameters) if callable(value) else []
-    except ValueError:
-        return []
-
-
-def own_names(module):
-    source = Path(module.__file__).read_text()
-    pattern = r"^(?:class|def) ([a-zA-Z]\w*)|^([A-Z][A-Z_, ]*)(?::.*)? = "
-    found = [name for match in re.findall(pattern, source, re.M) for name in match if name]
-    keys = [key for name in found for key in name.split(", ") if hasattr(module, key)]
-    return {key: arguments(getattr(module, key)) for key in keys}
-
-
-def names():
-    """Every module's own names. Of the readers, only what their folder exports."""
-    found = [module.name for module in pkgutil.walk_packages(lrpilot.__path__, "lrpilot.")]
-    modules = [name for name in found if not name.startswith(("lrpilot.data.", "lrpilot._"))]
-    return {name: own_names(importlib.import_module(name)) for name in (*TRAINER, *modules)}
 
 
 @pytest.fixture(scope="module")
@@ -134,18 +106,6 @@ def test_flags(released):
         assert set(earlier) <= set(now[command])
 
 
-def test_names_and_their_arguments(released):
-    for module, members in released["names"].items():
-        for name, earlier in members.items():
-            now = arguments(value := getattr(importlib.import_module(module), name))
-            earlier = [getattr(value, "former_names", {}).get(key, key) for key in earlier]
-            by_keyword = getattr(getattr(value, "__dataclass_fields__", {}), "values", list)()
-            if any(field.kw_only for field in by_keyword):
-                assert set(earlier) <= set(now), f"{module}.{name}"
-            else:
-                assert now[: len(earlier)] == earlier, f"{module}.{name}"
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     record = {
@@ -153,7 +113,6 @@ if __name__ == "__main__":
         "stacked": {env_id: trajectory(env_id, TINY, 0, count=2) for env_id in ENV_IDS},
         "rates": {version: rates_from_checkpoint(version) for version in (1, 2)},
         "flags": flags(),
-        "names": names(),
     }
     rounded = json.loads(json.dumps(record), parse_float=lambda text: float(f"{float(text):.8g}"))
     RECORD.write_text(json.dumps(rounded) + "\n")

@@ -13,7 +13,7 @@ from support import ROOT, lively_checkpoint, make
 from torch import nn
 
 from lrpilot import PilotLR, checkpoint
-from lrpilot.compare.runner import evaluate
+from lrpilot.commands.compare.runner import evaluate
 from lrpilot.control.rules import warmup_and_decay
 from lrpilot.envs import DISCRETE, ENV_IDS
 from lrpilot.errors import UserError

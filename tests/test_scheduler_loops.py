@@ -14,12 +14,12 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 from lrpilot import checkpoint
+from lrpilot.commands.export import saved_rates
 from lrpilot.control.all_controls import ACTIONS
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
 from lrpilot.envs import DISCRETE
 from lrpilot.errors import UserError
-from lrpilot.export import saved_rates
 from lrpilot.scheduler import controls_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")

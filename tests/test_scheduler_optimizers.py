@@ -13,10 +13,10 @@ from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lrpilot import PilotLR, param_groups
-from lrpilot.control import sensor
-from lrpilot.control.groups import is_adaptive, own_momentum
-from lrpilot.control.probe import Probe
 from lrpilot.errors import UserError
+from lrpilot.watch import sensor
+from lrpilot.watch.groups import is_adaptive, own_momentum
+from lrpilot.watch.probe import Probe
 
 pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
 

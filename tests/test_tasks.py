@@ -12,8 +12,8 @@ from support import lively_checkpoint
 from torch import nn
 
 from lrpilot import checkpoint
-from lrpilot.compare.runner import train
-from lrpilot.compare.settings import Job
+from lrpilot.commands.compare.runner import train
+from lrpilot.commands.compare.settings import Job
 from lrpilot.control.driver import replay
 from lrpilot.envs import DISCRETE, PILOT
 from lrpilot.envs.batch import EpisodeBatch

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from lrpilot.control.stats import RunningStats
-from lrpilot.renamed import formerly
 
 # The smallest Gaussian whose entropy is not negative, and a margin for float32.
 MIN_STD = 1.001 / math.sqrt(2 * math.pi * math.e)
@@ -89,7 +88,6 @@ def image_encoder(shape: list[int], width: int) -> nn.Sequential:
     )
 
 
-@formerly(judge="log_prob_and_entropy", known="own_features")
 class Actor(nn.Module):
     """Normalised observation -> encoder -> LSTM -> logits, or the mean of a Gaussian."""
 

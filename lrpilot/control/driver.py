@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from lrpilot.control.blow_up import BlowUpAlarm
 from lrpilot.control.controls import EVEN, ROLES, Controls
-from lrpilot.control.loss_watch import BlowUpAlarm
 from lrpilot.control.overfitting import OverfitBrake
 from lrpilot.control.rules import Reading, Rule
 

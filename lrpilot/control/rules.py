@@ -24,9 +24,6 @@ from lrpilot.control.timetable import (
     Timetable,
     warmup_and_decay,  # noqa: F401
 )
-from lrpilot.renamed import formerly, moved_from
-
-__getattr__ = moved_from(__name__)
 
 START_LEVEL = 1e-5
 LEVEL_BOUNDS = (1e-9, 30.0)
@@ -55,7 +52,6 @@ DIRECT_FEATURES = (
 )
 
 
-@formerly(stands_for="weights_per_sample")
 @dataclass
 class Reading:
     """What one window of training left behind, on the host. A rule uses the parts that it needs."""

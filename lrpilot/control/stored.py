@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from lrpilot.control.all_controls import AllControlsRule
+from lrpilot.control.blow_up import BlowUpAlarm
 from lrpilot.control.circumstances import ValidationFeatures, WeightFeatures
 from lrpilot.control.controls import Controls
 from lrpilot.control.driver import EpisodeDriver, replay
 from lrpilot.control.features import LossFeatures, MotionFeatures, RoleFeatures
-from lrpilot.control.loss_watch import BlowUpAlarm
 from lrpilot.control.overfitting import OverfitBrake
 from lrpilot.control.rules import DirectRule, LevelRule, Rule
 from lrpilot.control.timetable import Timetable

@@ -16,7 +16,6 @@ from lrpilot.control.rules import Reading
 from lrpilot.envs.episode import Episode, env_spaces, new_episode
 from lrpilot.envs.options import EnvOptions, checked_options
 from lrpilot.errors import UserError
-from lrpilot.renamed import formerly
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.family.draw import draw_task
 from lrpilot.tasks.family.everyday import draw_everyday_task
@@ -41,7 +40,6 @@ def to_host(groups: list[dict[str, Tensor]]) -> list[dict[str, np.ndarray]]:
     return [{key: next(parts).view(t.shape).numpy() for key, t in g.items()} for g in groups]
 
 
-@formerly(seats="trainee_rows")
 class EpisodeBatch:
     def __init__(self, env_id: str, size: int, device: Any, keywords: dict[str, Any]) -> None:
         self.env_id, self.device = env_id, find_device(device)

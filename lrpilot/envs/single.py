@@ -9,10 +9,8 @@ from torch import Tensor
 
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
-from lrpilot.renamed import formerly
 
 
-@formerly(bank="batch")
 class LearningRateEnv(gymnasium.Env):
     """`formulation` is one of the three ids. `EnvOptions` lists the other keywords."""
 

@@ -12,10 +12,8 @@ from gymnasium.vector.utils import batch_space
 
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
-from lrpilot.renamed import formerly
 
 
-@formerly(bank="batch")
 class LearningRateVectorEnv(VectorEnv):
     """Slot i behaves as a single environment with seed `seed + i`.
 

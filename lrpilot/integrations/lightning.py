@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lrpilot.control.nesting import innermost
 from lrpilot.errors import UserError
 from lrpilot.scheduler import PilotLR
+from lrpilot.watch.nesting import innermost
 
 # Lightning comes under two names, and each one's Trainer takes only its own class of callback.
 _PACKAGES = [

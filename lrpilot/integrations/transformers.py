@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lrpilot.control.groups import role_of
-from lrpilot.control.roles import param_groups
 from lrpilot.errors import UserError
 from lrpilot.scheduler import PilotLR
+from lrpilot.watch.groups import role_of
+from lrpilot.watch.roles import param_groups
 
 try:
     from transformers import Trainer, TrainerCallback, TrainingArguments

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lrpilot.control.groups import is_adaptive, own_momentum, own_rate, role_of
-from lrpilot.control.roles import param_groups
 from lrpilot.tasks.randomness import PrivateRandomness
+from lrpilot.watch.groups import is_adaptive, own_momentum, own_rate, role_of
+from lrpilot.watch.roles import param_groups
 
 
 class OptimizerTraits(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from lrpilot import __version__
-from lrpilot.control.roles import param_groups
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.user_code import users_source
+from lrpilot.watch.roles import param_groups
 
 
 def _chunks(value: Any) -> Iterator[Any]:

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lrpilot.control.roles import param_groups
 from lrpilot.errors import UserError
 from lrpilot.tasks.base import evaluating
 from lrpilot.tasks.own import Task
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.tasks.user_code import is_users_file
+from lrpilot.watch.roles import param_groups
 
 
 @contextlib.contextmanager

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from lrpilot.control.controls import Controls
-from lrpilot.control.probe import SamplePlan
-from lrpilot.renamed import formerly
 from lrpilot.tasks.base import BaseTask
 from lrpilot.trainees.graph import GraphedStep
+from lrpilot.watch.probe import SamplePlan
 
 # Is told a step's losses, and answers with new controls for the rest of some rows' windows.
 Guard = Callable[[list[float]], Mapping[int, Sequence[Controls]]]
@@ -35,7 +34,6 @@ class Evaluation:
     outputs: Tensor  # [n, examples, ...]
 
 
-@formerly(stands_for="weights_per_sample")
 class Trainees(ABC):
     """`size` trainees on one task, each with its own weights, optimizer state and batch order."""
 

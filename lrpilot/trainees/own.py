@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lrpilot.control.controls import Controls
-from lrpilot.control.groups import GroupWriter
-from lrpilot.control.probe import probe_groups
-from lrpilot.control.roles import param_groups
 from lrpilot.tasks.base import BaseTask
 from lrpilot.trainees.base import Evaluation, Trainees
+from lrpilot.watch.groups import GroupWriter
+from lrpilot.watch.probe import probe_groups
+from lrpilot.watch.roles import param_groups
 
 
 class OwnTrainee(Trainees):

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lrpilot.control.controls import Controls
-from lrpilot.control.groups import GroupWriter
-from lrpilot.control.probe import Probe, plan_sample
-from lrpilot.control.roles import grouped, param_groups, roles_by_name
 from lrpilot.fast import SmallMapConv, accelerate
 from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.resident import ResidentTrainees
+from lrpilot.watch.groups import GroupWriter
+from lrpilot.watch.probe import Probe, plan_sample
+from lrpilot.watch.roles import grouped, param_groups, roles_by_name
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE = 1024.0

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from lrpilot.control.controls import ROLES, Controls
-from lrpilot.control.probe import plan_sample
-from lrpilot.control.roles import roles_by_name
 from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.resident import ResidentTrainees
 from lrpilot.trainees.row_optimizer import RowOptimizer
+from lrpilot.watch.probe import plan_sample
+from lrpilot.watch.roles import roles_by_name
 
 
 def _stored(tensor: Tensor, stacked: bool = True) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from lrpilot.control.controls import ROLES, Controls
-from lrpilot.control.traits import Group, Traits, momentum_of, set_momentum, traits_of
+from lrpilot.watch.traits import Group, Traits, momentum_of, set_momentum, traits_of
 
 
 def is_adaptive(optimizer: Optimizer) -> bool:

@@ -11,11 +11,11 @@ from torch.optim import Optimizer, lr_scheduler
 
 from lrpilot import checkpoint
 from lrpilot.control.actor import Actor
-from lrpilot.control.roles import param_groups
 from lrpilot.control.rules import WARMUP_SHARE, warmup_and_decay
 from lrpilot.scheduler import PilotLR
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.randomness import PrivateRandomness
+from lrpilot.watch.roles import param_groups
 
 Groups = list[dict[str, Any]]
 Validate = Callable[[], tuple[float, Tensor]]

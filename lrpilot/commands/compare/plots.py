@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from lrpilot.compare.settings import UNTUNED
-from lrpilot.compare.summary import by_method_and_rate, mean_loss
+from lrpilot.commands.compare.settings import UNTUNED
+from lrpilot.commands.compare.summary import by_method_and_rate, mean_loss
 from lrpilot.plotting import ACCENT, PALETTE, new_figure
 
 Records = Sequence[dict[str, Any]]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lrpilot.control.actor import Actor
 from lrpilot.control.all_controls import ALL_FEATURES, SHAPE_FEATURES
-from lrpilot.family.sweep import DECISIONS, REACH, SPACING, Sweep
+from scripts.supervised.sweep import DECISIONS, REACH, SPACING, Sweep
 
 _STEP = 0.1
 _LEVELS = np.arange(-18, 6, _STEP)

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lrpilot.compare import methods
-from lrpilot.compare.settings import CONTROLLERS, Job
-from lrpilot.control.roles import param_groups
+from lrpilot.commands.compare import methods
+from lrpilot.commands.compare.settings import CONTROLLERS, Job
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask, evaluate
 from lrpilot.trainees.single import rewritten
+from lrpilot.watch.roles import param_groups
 
 __all__ = ["evaluate", "run_once", "train"]
 _CURVE_POINTS = 100

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lrpilot.control import misuse
-from lrpilot.control.nesting import innermost
-from lrpilot.control.probe import Probe
 from lrpilot.control.rules import Reading
-from lrpilot.control.sampled import SampledWeights
-from lrpilot.control.shards import is_sharded, join_shards, local_part
 from lrpilot.errors import UserError
+from lrpilot.watch import misuse
+from lrpilot.watch.nesting import innermost
+from lrpilot.watch.probe import Probe
+from lrpilot.watch.sampled import SampledWeights
+from lrpilot.watch.shards import is_sharded, join_shards, local_part
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 _UNHEARD_STEPS = 50

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from lrpilot.compare.settings import CONTROLLERS, UNTUNED
+from lrpilot.commands.compare.settings import CONTROLLERS, UNTUNED
 from lrpilot.intervals import mean_and_margin, paired_ratio
 
 LABELS = {

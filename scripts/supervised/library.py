@@ -10,21 +10,20 @@ import torch
 
 from lrpilot.checkpoint import build_actor
 from lrpilot.control.actor import Actor
-from lrpilot.family.sweep import Sweep, practise, sweep
 from lrpilot.run.jobs import Store
 from lrpilot.run.machine import cores
 from lrpilot.tasks.family.draw import draw_task
 from lrpilot.tasks.family.everyday import draw_everyday_task
 from lrpilot.tasks.fingerprint import digest
+from scripts.supervised.sweep import Sweep, practise, sweep
 
 # A controller is reported on the first of these, and fitted to seeds from the second on.
 REPORTED_SEEDS = range(10_000, 10_100)
 FIRST_FITTED_SEED = REPORTED_SEEDS.stop
 _DECIDING_CODE = (
-    "tasks/family/*.py",
-    "family/sweep.py",
-    *(f"control/{name}.py" for name in ("features", "circumstances", "rules", "all_controls")),
-    "control/overfitting.py",
+    "lrpilot/tasks/family/*.py",
+    "scripts/supervised/sweep.py",
+    "lrpilot/control/*.py",
 )
 _TYPES = {"targets": float, "losses": float, "levels": np.float32, "observations": np.float32}
 _RUN_FIELDS = ("levels", "observations")
@@ -47,7 +46,7 @@ def _practice(seed: int, download: bool, spec: dict[str, Any], weights: Any) -> 
 
 
 def _code() -> list[bytes]:
-    package = Path(__file__).parent.parent
+    package = Path(__file__).parents[2]
     return [path.read_bytes() for glob in _DECIDING_CODE for path in sorted(package.glob(glob))]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lrpilot.control.nesting import algorithm_of
+from lrpilot.watch.nesting import algorithm_of
 
 Group = dict[str, Any]
 

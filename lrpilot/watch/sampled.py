@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lrpilot.control.probe import Probe, SamplePlan, probe_groups
+from lrpilot.watch.probe import Probe, SamplePlan, probe_groups
 
 Groups = Sequence[dict[str, Any]]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from lrpilot.compare.runner import train
-from lrpilot.compare.settings import Job
+from lrpilot.commands.compare.runner import train
+from lrpilot.commands.compare.settings import Job
 from lrpilot.control.controls import EVEN, ROLES, Controls
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take

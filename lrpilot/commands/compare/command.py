@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from lrpilot import checkpoint
-from lrpilot.compare import settings
-from lrpilot.compare.plots import curves_figure, sweep_figure
-from lrpilot.compare.runner import run_once
-from lrpilot.compare.settings import CONTROLLERS, METHODS, PACKAGES, Comparison, Job
-from lrpilot.compare.summary import summarise, table
+from lrpilot.commands.compare import settings
+from lrpilot.commands.compare.plots import curves_figure, sweep_figure
+from lrpilot.commands.compare.runner import run_once
+from lrpilot.commands.compare.settings import CONTROLLERS, METHODS, PACKAGES, Comparison, Job
+from lrpilot.commands.compare.summary import summarise, table
 from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import bad_values, take

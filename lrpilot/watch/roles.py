@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lrpilot.control.call_order import parameters_in_use_order
 from lrpilot.control.controls import ROLES, VECTOR_ROLES
 from lrpilot.errors import UserError
+from lrpilot.watch.call_order import parameters_in_use_order
 
 _TABLE = re.compile("pos|emb|token|cls", re.IGNORECASE)  # for a bare nn.Parameter
 _BIAS = re.compile("bias|beta|shift|^b$")

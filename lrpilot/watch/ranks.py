@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from lrpilot.control import uneven
 from lrpilot.control.driver import VALIDATIONS
+from lrpilot.watch import ddp_join
 
 _KEPT_PROPOSALS = 1000
 _serials = itertools.count()  # ranks build their schedulers in the same order
@@ -28,7 +28,7 @@ class Ranks:
         self.serial = None if group is False else next(_serials)
         self.joins = self.proposals = 0
         if group is not False:
-            uneven.follow(self, weakref.ref(scheduler))
+            ddp_join.follow(self, weakref.ref(scheduler))
 
     @property
     def active(self) -> bool:
@@ -45,7 +45,7 @@ class Ranks:
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over the ranks. It does not wait for a GPU."""
-        if self.active and uneven.joining():
+        if self.active and ddp_join.joining():
             return torch.tensor(self._first_proposal(values.tolist()), device="cpu")
         if self.active:
             values = values.to(self._device)
@@ -73,7 +73,7 @@ class Ranks:
         """Other hardware could tip a choice, so one rank's counts for all."""
         if not self.active:
             return action
-        if uneven.joining():
+        if ddp_join.joining():
             return self._first_proposal(action)
         choice = torch.tensor(action, dtype=torch.float64, device=self._device)
         dist.broadcast(choice, group=self.group, group_src=0)

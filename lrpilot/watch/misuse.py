@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lrpilot.control.nesting import algorithm_of, innermost
-from lrpilot.control.traits import Traits, traits_of
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT
+from lrpilot.watch.nesting import algorithm_of, innermost
+from lrpilot.watch.traits import Traits, traits_of
 
 _EVERY_STEP = (
     "Call scheduler.step(loss) after every optimizer.step(), and count total_steps in optimizer "

@@ -1,0 +1,1 @@
+"""Reads and steers an optimizer that somebody else built."""
