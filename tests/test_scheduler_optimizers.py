@@ -17,6 +17,7 @@ from lrpilot.errors import UserError
 from lrpilot.watch import sensor
 from lrpilot.watch.groups import is_adaptive, own_momentum
 from lrpilot.watch.probe import Probe
+from lrpilot.watch.traits import Traits, traits_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
 
@@ -171,6 +172,34 @@ def test_an_optimizer_is_judged_by_its_step_and_is_left_untouched():
     assert own_momentum(NESTEROV(groups())) == own_momentum(adam) == 0.9
     # It sums its momentum and yet is adaptive, so steering that would move its step size too.
     assert own_momentum(optim.RMSprop(groups(), momentum=0.9)) is None
+
+
+class SelfSteering(optim.Adam):
+    """No twin of it can be built, and its own step ends with its scheduler's."""
+
+    lrpilot_traits = Traits(adaptive=True, follows_rate=True, sums_momentum=False)
+
+    def __init__(self, groups, total_steps):
+        super().__init__(groups)
+        self.scheduler = PilotLR(self, total_steps)
+
+    def step(self, loss):
+        super().step()
+        self.scheduler.step(loss)
+
+
+def test_an_optimizer_may_declare_what_it_is_and_step_its_own_scheduler():
+    declared = NESTEROV(network().parameters())
+    declared.lrpilot_traits = SelfSteering.lrpilot_traits
+    assert traits_of(Lookahead(declared)) is SelfSteering.lrpilot_traits
+    model, rates = network(), []
+    optimizer = SelfSteering(param_groups(model), 60)
+    for x, y in map(batch, range(60)):
+        rates.append([group["lr"] for group in optimizer.param_groups])
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(x), y)).backward()
+        optimizer.step(loss)
+    assert rates == Run().run(60).rates
 
 
 def test_lookahead_works():

@@ -84,7 +84,7 @@ def checked_traits(optimizer: Optimizer) -> Traits:
             "with relative_step=False and warmup_init=False."
         )
     searches = any("line_search_fn" in group for group in groups)
-    if searches or not (traits := traits_of(inner)).follows_rate:
+    if searches or not (traits := traits_of(optimizer)).follows_rate:
         raise UserError(
             f"{name} finds its own step size, so PilotLR cannot steer it. Run it without PilotLR, "
             "or use an optimizer such as AdamW or SGD."

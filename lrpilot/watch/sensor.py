@@ -131,9 +131,9 @@ class Sensor:
 
     def _stepped(self) -> None:
         self.blind = _capturing()
-        if self.blind:
+        if self.blind or not self.depth:
             return
-        self.depth = max(0, self.depth - 1)
+        self.depth -= 1
         if self._skipped():
             return
         self.completed = True
@@ -162,6 +162,9 @@ class Sensor:
         return self.carried + max(self.calls.values(), default=0) or int(self.completed)
 
     def take_steps(self) -> int:
+        if self.depth and hasattr(self.optimizer, "lrpilot_traits"):
+            self.depth = 1  # it may call its scheduler at the end of its own step, before our hook
+            self._stepped()
         steps = max(self.steps, int(self.blind))
         self.calls.clear()
         self.carried, self.depth, self.completed, self.sampling = 0, 0, False, False

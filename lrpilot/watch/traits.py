@@ -1,4 +1,4 @@
-"""What an optimizer's step does, found by running a twin of it on one small matrix."""
+"""What an optimizer's step does: as it declares, or as a twin of it shows on one small matrix."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lrpilot.watch.nesting import algorithm_of
+from lrpilot.watch.nesting import algorithm_of, innermost
 
 Group = dict[str, Any]
 
@@ -82,8 +82,11 @@ def _measure(kind: type, settings: Group, sparse: bool) -> Traits:
 
 
 def traits_of(optimizer: Optimizer) -> Traits:
-    """Those of its largest group. The optimizer itself is only read."""
+    """Its attribute `lrpilot_traits`, or else a guess from its largest group. It is only read."""
     inner = algorithm_of(optimizer)
+    for layer in (optimizer, innermost(optimizer), inner):
+        if (declared := getattr(layer, "lrpilot_traits", None)) is not None:
+            return declared
     group = max(inner.param_groups, key=lambda group: len(group["params"]))
     settings = {key: _on_host(value) for key, value in group.items() if key != "params"}
     settings |= {key: _PLAIN[key] for key in _PLAIN if key in settings} | {"lr": _RATE}
