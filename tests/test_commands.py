@@ -36,7 +36,7 @@ def lrpilot(monkeypatch, tmp_path, capsys):
 
 def test_compare_runs_every_method_and_resumes(lrpilot, tmp_path):
     command = "compare --architecture mlp --steps 60 --seeds 2 --rates 1e-5 3e-3 1e6 --workers 2"
-    assert "52 runs, 0 of them done" in lrpilot(command)
+    assert "34 runs, 0 of them done" in lrpilot(command)
     out = tmp_path / "comparison"
     first = json.loads((out / "results.json").read_text())["rows"]
     rows = {row["method"]: row for row in first}
@@ -48,7 +48,7 @@ def test_compare_runs_every_method_and_resumes(lrpilot, tmp_path):
 
     runs = out / "runs.jsonl"
     runs.write_bytes(runs.read_bytes()[:-100])  # as a kill during a write leaves it
-    assert "52 runs, 51 of them done" in lrpilot(command)
+    assert "34 runs, 33 of them done" in lrpilot(command)
     assert json.loads((out / "results.json").read_text())["rows"] == first
     assert "another steps" in lrpilot(command + " --steps 61", fails=True)
     assert "2 problems" in lrpilot("compare --seeds 0 --methods magic", fails=True)
@@ -135,8 +135,8 @@ def test_compare_on_a_task_of_ones_own_notices_new_code(lrpilot, tmp_path):
     source = "import own_tasks\nmine = lambda device: own_tasks.changed(steps=5)\n"
     command = "compare --task job.py:mine --seeds 1 --rates 0.01 --workers 1"
     (tmp_path / "job.py").write_text(source)
-    assert "12 runs, 0 of them done" in lrpilot(command)
-    assert "12 runs, 12 of them done" in lrpilot(command)
+    assert "9 runs, 0 of them done" in lrpilot(command)
+    assert "9 runs, 9 of them done" in lrpilot(command)
     (tmp_path / "job.py").write_text(source + "CHANGED = True\n")
     assert "1 runs, 0 of them done" in lrpilot(f"{command} --methods default")
 

@@ -1,5 +1,6 @@
 """`lrpilot export`: one run's rates as a static schedule that needs no lrpilot."""
 
+import functools
 import json
 import textwrap
 from collections.abc import Sequence
@@ -9,7 +10,8 @@ from typing import Any
 
 import torch
 
-from lrpilot.commands.compare.runner import train
+from lrpilot.commands.compare.loop import train
+from lrpilot.commands.compare.methods import pilot_lr
 from lrpilot.commands.compare.settings import Job
 from lrpilot.control.controls import EVEN, ROLES, Controls
 from lrpilot.errors import UserError, refuse
@@ -168,8 +170,8 @@ def main() -> None:
     if export.state is None:
         task = job.build()
         print(*overruled(given), *task.notes, f"Training {task.title}.", sep="\n", flush=True)
-        scheduler = train(job, task, "pilot", 1e-3, export.seed)[1].scheduler
-        assert scheduler is not None
+        method = functools.partial(pilot_lr, task, checkpoint=job.checkpoint)
+        scheduler = train(task, export.seed, method).method.scheduler
         steps = controls_of(scheduler.state_dict())
     else:
         steps = saved_controls(export.state)

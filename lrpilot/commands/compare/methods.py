@@ -1,7 +1,9 @@
-"""Each method as an optimizer and what to do after each of its steps."""
+"""From a task, a fresh model and a rate to a `Method`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,125 +11,134 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from lrpilot import checkpoint
+from lrpilot.commands.compare.loop import Method, train
 from lrpilot.control.actor import Actor
 from lrpilot.control.rules import WARMUP_SHARE, warmup_and_decay
 from lrpilot.scheduler import PilotLR
 from lrpilot.tasks.base import BaseTask
+from lrpilot.tasks.making import make_task
+from lrpilot.tasks.options import TaskOptions
 from lrpilot.tasks.randomness import PrivateRandomness
+from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 from lrpilot.watch.roles import param_groups
 
-Groups = list[dict[str, Any]]
-Validate = Callable[[], tuple[float, Tensor]]
-_PLATEAU_CHECKS = 20
+BUILT_WITH = 1e-3  # a controller takes from it only the ratios between groups
+_CALIBRATION_BATCHES = 50
 
 
-@dataclass
-class Method:
-    optimizer: Optimizer
-    after_step: Callable[[Tensor], None]
-    scheduler: PilotLR | None = None
-
-
-class Replay(PilotLR):
-    """Takes a given list of actions, whatever it observes."""
-
-    def __init__(self, actions: Sequence[Any], *args: Any, **kwargs: Any) -> None:
-        self.actions = actions
-        super().__init__(*args, **kwargs)
-
-    def _choose(self, observation: np.ndarray) -> Any:
-        return self.actions[min(self._driver.rule.decision, len(self.actions) - 1)]
-
-
-class Untrained(PilotLR):
-    """The same network with the weights that it had before training."""
-
-    def _choose(self, observation: np.ndarray) -> Any:
-        if not self.history:
-            with PrivateRandomness(torch.device("cpu"), 0).active():
-                self._actor = Actor(self._actor.spec)
-        return super()._choose(observation)
-
-
-def _optimizer(task: BaseTask, groups: Groups, rate: float) -> Optimizer:
+def own_optimizer(task: BaseTask, model: nn.Module, rate: float) -> Optimizer:
     """The task's own, with `rate` for its fastest group."""
-    optimizer = task.new_optimizer(groups)
+    optimizer = task.new_optimizer(param_groups(model))
     for group in optimizer.param_groups:
         group["lr"] = rate * (group["lr"] / task.traits.rate)
     return optimizer
 
 
-def controller(
-    name: str,
-    task: BaseTask,
-    model: nn.Module,
-    rate: float,
-    validate: Validate,
-    path: str | None,
-    actions: Sequence[Any],
-    groups: Groups | None = None,
-) -> Method:
-    optimizer = _optimizer(task, groups or param_groups(model), rate)
-    for group in [] if task.traits.has_roles else optimizer.param_groups:
-        group.pop("role", None)
-    keywords: dict[str, Any] = {"checkpoint": path or checkpoint.SHIPPED, "validate": validate}
-    keywords["process_group"] = False
-    if name == "replay":
-        scheduler: PilotLR = Replay(actions, optimizer, task.steps, **keywords)
-    else:
-        scheduler = (PilotLR if name == "pilot" else Untrained)(optimizer, task.steps, **keywords)
-    return Method(optimizer, scheduler.step, scheduler)
+def _own_groups(task: BaseTask, model: nn.Module) -> Any:
+    """For another optimizer: the weights that the task's own one trains, with their decay."""
+    groups = task.new_optimizer(param_groups(model)).param_groups
+    return [{"params": g["params"], "weight_decay": g.get("weight_decay", 0.0)} for g in groups]
 
 
-def baseline(
-    name: str,
-    task: BaseTask,
-    model: nn.Module,
-    rate: float,
-    validate: Validate,
-    groups: Groups | None = None,
-) -> Method:
-    optimizer, steps = _optimizer(task, groups or param_groups(model), rate), task.steps
-    decayed: Any = [
-        {"params": group["params"], "weight_decay": group.get("weight_decay", 0.0)}
-        for group in optimizer.param_groups
-    ]
-    if name == "schedule-free":
-        import schedulefree
+def _scheduled(scheduler: lr_scheduler.LRScheduler) -> Method:
+    return Method(scheduler.optimizer, lambda loss: scheduler.step())
 
-        kind = (
-            schedulefree.AdamWScheduleFree if task.traits.adaptive else schedulefree.SGDScheduleFree
-        )
-        warmup = round(WARMUP_SHARE * steps)
-        optimizer = kind(decayed, rate, warmup_steps=warmup)
-        optimizer.train()
-        return Method(optimizer, lambda loss: None)
-    if name == "prodigy":  # as its authors advise: a rate of 1 under a cosine
-        from prodigyopt import Prodigy
 
-        optimizer, name = Prodigy(decayed, rate), "cosine"
-    if name == "plateau":
-        return Method(optimizer, _on_plateau(optimizer, steps, validate))
+def linear(task: BaseTask, model: nn.Module, rate: float) -> Method:
+    optimizer = own_optimizer(task, model, rate)
+    return _scheduled(lr_scheduler.LambdaLR(optimizer, lambda s: warmup_and_decay(s, task.steps)))
+
+
+def default(task: BaseTask, model: nn.Module) -> Method:
+    return linear(task, model, task.traits.rate)
+
+
+def cosine(task: BaseTask, model: nn.Module, rate: float) -> Method:
+    return _scheduled(lr_scheduler.CosineAnnealingLR(own_optimizer(task, model, rate), task.steps))
+
+
+def one_cycle(task: BaseTask, model: nn.Module, rate: float) -> Method:
+    optimizer = own_optimizer(task, model, rate)
     peaks = [group["lr"] for group in optimizer.param_groups]
     cycles = bool({"momentum", "betas"} & set(optimizer.defaults))
-    schedules: dict[str, Callable[[], lr_scheduler.LRScheduler]] = {
-        "constant": lambda: lr_scheduler.LambdaLR(optimizer, lambda step: 1.0),
-        "linear": lambda: lr_scheduler.LambdaLR(optimizer, lambda s: warmup_and_decay(s, steps)),
-        "step": lambda: lr_scheduler.MultiStepLR(optimizer, [steps // 2, steps * 3 // 4]),
-        "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, steps),
-        "onecycle": lambda: lr_scheduler.OneCycleLR(optimizer, peaks, steps, cycle_momentum=cycles),
-    }
-    scheduler = schedules["linear" if name == "default" else name]()
-    return Method(optimizer, lambda loss: scheduler.step())
+    return _scheduled(lr_scheduler.OneCycleLR(optimizer, peaks, task.steps, cycle_momentum=cycles))
 
 
-def _on_plateau(optimizer: Optimizer, steps: int, validate: Validate) -> Callable[[Tensor], None]:
-    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.3, patience=1)
-    taken, every = iter(range(1, steps + 1)), max(1, steps // _PLATEAU_CHECKS)
+def prodigy(task: BaseTask, model: nn.Module) -> Method:
+    """As its authors advise: a rate of 1 under a cosine."""
+    from prodigyopt import Prodigy
 
-    def after_step(loss: Tensor) -> None:
-        if next(taken) % every == 0:
-            scheduler.step(validate()[0])
+    optimizer = Prodigy(_own_groups(task, model), 1.0)
+    return _scheduled(lr_scheduler.CosineAnnealingLR(optimizer, task.steps))
 
-    return after_step
+
+def schedule_free(task: BaseTask, model: nn.Module, rate: float) -> Method:
+    from schedulefree import AdamWScheduleFree, SGDScheduleFree
+
+    kind = AdamWScheduleFree if task.traits.adaptive else SGDScheduleFree
+    optimizer = kind(_own_groups(task, model), rate, warmup_steps=round(WARMUP_SHARE * task.steps))
+    optimizer.train()
+
+    @torch.no_grad()
+    def finish(batches: Iterator[Any]) -> None:
+        """It is judged at its averaged weights, for which batch norm has no statistics yet."""
+        optimizer.eval()
+        for batch in itertools.islice(batches, _CALIBRATION_BATCHES):
+            task.batch_loss(model, batch)
+
+    return Method(optimizer, finish=finish)
+
+
+def pilot_lr(
+    task: BaseTask,
+    model: nn.Module,
+    rate: float = BUILT_WITH,
+    checkpoint: str | None = None,
+    kind: Callable[..., PilotLR] = PilotLR,
+) -> Method:
+    def validate() -> tuple[float, Tensor]:
+        score = task.score(model, "val")
+        return score.loss, torch.cat(score.outputs)
+
+    optimizer = own_optimizer(task, model, rate)
+    for group in [] if task.traits.has_roles else optimizer.param_groups:
+        group.pop("role", None)
+    pilot = kind(
+        optimizer, task.steps, checkpoint=checkpoint, validate=validate, process_group=False
+    )
+    return Method(
+        optimizer, pilot.step, observe_validation=pilot.observe_validation, scheduler=pilot
+    )
+
+
+def untrained(task: BaseTask, model: nn.Module, checkpoint: str | None = None) -> Method:
+    """The controller's network with the weights that it had before training."""
+
+    class Untrained(PilotLR):
+        def _choose(self, observation: np.ndarray) -> Any:
+            if not self.history:
+                with PrivateRandomness(torch.device("cpu"), 0).active():
+                    self._actor = Actor(self._actor.spec)
+            return super()._choose(observation)
+
+    return pilot_lr(task, model, checkpoint=checkpoint, kind=Untrained)
+
+
+def replay(
+    task: BaseTask, model: nn.Module, checkpoint: str | None = None, seed: int = 0
+) -> Method:
+    """The actions that the controller took on another task of this length and kind of optimizer."""
+    other = "lenet5" if task.name.startswith("mlp on") else "mlp"
+    kin = OptimizerSpec("adam" if task.traits.adaptive else "sgd")
+    donor = dataclasses.replace(
+        make_task(TaskOptions(architecture=other), task.device, task.steps, 1),
+        optimizer=task.optimizer if isinstance(task, TensorTask) else kin,
+    )
+    run = train(donor, seed, functools.partial(pilot_lr, donor, checkpoint=checkpoint))
+    actions = [row["action"] for row in run.method.scheduler.history if row["reason"] == "decision"]
+
+    class Replay(PilotLR):
+        def _choose(self, observation: np.ndarray) -> Any:
+            return actions[min(self._driver.rule.decision, len(actions) - 1)]
+
+    return pilot_lr(task, model, checkpoint=checkpoint, kind=Replay)

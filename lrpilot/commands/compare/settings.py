@@ -10,7 +10,7 @@ from lrpilot.fields import COUNT, POSITIVE, WHOLE, option, up_to
 from lrpilot.tasks.making import find_device, make_task
 from lrpilot.tasks.options import TaskOptions
 
-SCHEDULES = ("linear", "constant", "step", "cosine", "onecycle", "plateau")
+SCHEDULES = ("linear", "cosine", "onecycle")
 PACKAGES = {"schedule-free": "schedulefree", "prodigy": "prodigyopt"}
 CONTROLLERS = ("pilot", "untrained", "replay")
 UNTUNED = (*CONTROLLERS, "default", "prodigy")

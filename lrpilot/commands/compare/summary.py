@@ -15,11 +15,8 @@ LABELS = {
     "replay": "Another task's actions",
     "default": "Untuned default",
     "linear": "Warm-up and linear decay",
-    "constant": "Constant",
-    "step": "Step",
     "cosine": "Cosine",
     "onecycle": "OneCycle",
-    "plateau": "Reduce on plateau",
     "schedule-free": "Schedule-Free",
     "prodigy": "Prodigy",
 }
