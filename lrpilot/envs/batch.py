@@ -50,7 +50,7 @@ class EpisodeBatch:
         self.tasks: dict[EnvOptions, BaseTask] = {}
         # The episodes of a group start alike, so what the last start cost is worth keeping.
         self._drawn: dict[tuple[int, EnvOptions], BaseTask] = {}
-        self._first_readings: dict[tuple[Trainees, int], Reading] = {}
+        self._first_readings: dict[tuple[Trainees, int], tuple[Reading, float]] = {}
         self._prepare(self.options[0])
 
     def _prepare(self, options: EnvOptions) -> None:
@@ -97,10 +97,11 @@ class EpisodeBatch:
         groups = self._groups(i for i in seeds if keys[i] not in known)
         fetched = self._on_device(groups, lambda trainees, rows: self._validate(trainees))
         for rows, arrays in zip(groups.values(), fetched, strict=True):
-            known |= {keys[i]: _validated(Reading(), arrays, row) for i, row in rows.items()}
+            for i, row in rows.items():
+                known[keys[i]] = _validated(Reading(), arrays, row)
         self._first_readings = known
         for i in seeds:
-            self.episodes[i].start(known[keys[i]])
+            self.episodes[i].start(*known[keys[i]])
 
     def _draw(self, seed: int, options: EnvOptions) -> BaseTask:
         if (seed, options) not in self._drawn:
@@ -124,7 +125,7 @@ class EpisodeBatch:
                     driver.advance(arrays["losses"][row, :unseen].tolist(), unseen)
                 reading = trainees.plan.reading(arrays["sample"][row])
                 episode.finish_window(
-                    _validated(reading, arrays, row) if episode.validates else reading
+                    *_validated(reading, arrays, row) if episode.validates else (reading, None)
                 )
 
     def _train(self, trainees: Trainees, rows: Rows) -> dict[str, Tensor]:
@@ -158,10 +159,12 @@ class EpisodeBatch:
 
     def _validate(self, trainees: Trainees) -> dict[str, Tensor]:
         result = trainees.score("val")
+        objective = result.loss if result.metric is None else result.metric
+        found = {"val_loss": result.loss, "objective": objective}
         if not FORMULATIONS[self.env_id, "level"].rule.observes_validation:
-            return {"val_loss": result.loss}
+            return found
         predictions, weight = result.outputs.softmax(-1), trainees.output_weight()
-        return {"val_loss": result.loss, "predictions": predictions, "output_weight": weight}
+        return found | {"predictions": predictions, "output_weight": weight}
 
     def test(self) -> list[tuple[float, float]]:
         """Test loss and accuracy of every slot. This is the only reader of test data."""
@@ -203,6 +206,7 @@ def _make_trainees(
     return {i: (Trainee(task, seed, *settings, lanes[i]), 0) for i, seed in seeds.items()}
 
 
-def _validated(reading: Reading, arrays: dict[str, np.ndarray], row: int) -> Reading:
+def _validated(reading: Reading, arrays: dict[str, np.ndarray], row: int) -> tuple[Reading, float]:
     extra = {key: arrays[key][row] for key in arrays if key in ("predictions", "output_weight")}
-    return dataclasses.replace(reading, val_loss=float(arrays["val_loss"][row]), **extra)
+    reading = dataclasses.replace(reading, val_loss=float(arrays["val_loss"][row]), **extra)
+    return reading, float(arrays["objective"][row])

@@ -54,7 +54,8 @@ class Episode(ABC):
             rule, backs_off if options.back_off is None else options.back_off
         )
         self.reward, self.terminated, self.truncated, self.diverged = 0.0, False, False, False
-        self.train_loss = self.val_loss = self.lr = 0.0
+        self.train_loss = self.val_loss = self.objective = self.lr = 0.0
+        self.task = task
         self.observation = np.zeros(0, dtype=np.float32)
 
     @property
@@ -71,25 +72,28 @@ class Episode(ABC):
         return {
             "train_loss": self.train_loss,
             "val_loss": self.val_loss,
+            "objective": self.objective,
             "lr": self.lr,
             "diverged": self.diverged,
             "progress": 1.0 if self.done else self.rule.end / self.rule.total_steps,
         }
 
-    def start(self, reading: Reading) -> None:
+    def start(self, reading: Reading, objective: float) -> None:
+        self.objective = objective
         assert reading.val_loss is not None
         finite = math.isfinite(reading.val_loss)
         self.first_loss = reading.val_loss if finite else WORST_LOSS
         self.train_loss = self.val_loss = self.first_loss
         self.lr, self.observation = self.rule.level, self.driver.observe(reading)
 
-    def finish_window(self, reading: Reading) -> None:
+    def finish_window(self, reading: Reading, objective: float | None) -> None:
         train_loss = sum(self.driver.losses) / len(self.driver.losses)
         val_loss = self.val_loss if reading.val_loss is None else reading.val_loss
         self.lr = self.rule.rate(self.rule.end - 1)
         self.diverged = self.terminated = not math.isfinite(train_loss + val_loss)
         if not self.diverged:
             self.train_loss, self.val_loss = train_loss, val_loss
+            self.objective = self.objective if objective is None else objective
             if self.tells_validation:
                 self.driver.observe_validation(val_loss)
             self.observation = self.driver.observe(reading)

@@ -24,7 +24,7 @@ def plain_batch(device: Any, options: EnvOptions) -> EpisodeBatch:
 
 
 def play(batch: EpisodeBatch, seed: int, actor: Actor | None = None) -> dict[str, Any]:
-    """The final validation loss, None if it diverged, and the controls over time.
+    """The final validation loss and objective, None if it diverged, and the controls over time.
 
     Without an actor the level stays at the rate that the task's optimizer is built with.
     """
@@ -38,7 +38,13 @@ def play(batch: EpisodeBatch, seed: int, actor: Actor | None = None) -> dict[str
             action, memory = actor.act(episode.observation[None], memory)
         batch.step({0: action[0]})
     loss = None if episode.diverged else episode.val_loss
-    return {"loss": loss, "curve": _curve(replay(episode.driver))}
+    return {
+        "loss": loss,
+        "objective": None if episode.diverged else episode.objective,
+        "objective_name": episode.task.objective_name,
+        "maximize": episode.task.maximize,
+        "curve": _curve(replay(episode.driver)),
+    }
 
 
 def _curve(controls: list[Controls]) -> dict[str, Any]:

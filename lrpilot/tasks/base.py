@@ -4,7 +4,7 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,15 @@ class Score(NamedTuple):
     loss: float
     accuracy: float | None
     outputs: list[Tensor]  # in chunks, for the same examples every time
+    metric: float | None = None
+
+    @property
+    def objective(self) -> float:
+        """What a run is judged by."""
+        return self.loss if self.metric is None else self.metric
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self[:3])
 
 
 @contextlib.contextmanager
@@ -50,6 +59,7 @@ class BaseTask(ABC):
     stacks_well: bool = False  # whether several trainees run faster stacked than in a loop
     start_level: float | None = None
     gives_validation: bool = False  # whether its episodes tell the controller a validation loss
+    maximize: bool = False  # whether a higher `Score.objective` is better
 
     @property
     @abstractmethod
@@ -82,6 +92,21 @@ class BaseTask(ABC):
         """The data and the settings that decide a run of this seed."""
 
     @property
+    def objective_name(self) -> str:
+        return "loss"
+
+    def with_test(self) -> Self:
+        """The same task, with test examples that are no part of its validation."""
+        return self
+
+    def groups_of(self, model: nn.Module) -> list[dict[str, Any]]:
+        return param_groups(model)
+
+    def optimizer_for(self, model: nn.Module) -> Optimizer:
+        """With its untuned rate."""
+        return self.new_optimizer(self.groups_of(model))
+
+    @property
     def notes(self) -> list[str]:
         """What the user should know of how it was read."""
         return []
@@ -92,7 +117,7 @@ class BaseTask(ABC):
 
     @functools.cached_property
     def measured_traits(self) -> OptimizerTraits:
-        optimizer = self.new_optimizer(param_groups(self.new_model(0)))
+        optimizer = self.optimizer_for(self.new_model(0))
         groups = optimizer.param_groups
         rate, has_roles = max(map(own_rate, groups)), any(map(role_of, groups))
         return OptimizerTraits(rate, is_adaptive(optimizer), own_momentum(optimizer), has_roles)

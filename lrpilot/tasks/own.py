@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import itertools
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -57,6 +58,9 @@ class Task(BaseTask):
             the untuned default that a controller is compared with.
         steps: optimizer steps in a run.
         clip: the largest norm of the gradient.
+        metric: from the model and a held-out batch to the batch's mean score, such as accuracy.
+            It takes the loss's place as the objective of training, the verdict and `compare`.
+        maximize: whether a higher metric is better.
     """
 
     model: Callable[[], nn.Module]
@@ -68,6 +72,9 @@ class Task(BaseTask):
     clip: float | None = None
     test: Batches | None = None
     name: str = ""
+    _: KW_ONLY
+    metric: Callable[[nn.Module, Any], Tensor | float] | None = None
+    maximize: bool = False
     place: torch.device = field(default=torch.device("cpu"), repr=False)  # lrpilot sets it
 
     def __post_init__(self) -> None:
@@ -105,6 +112,11 @@ class Task(BaseTask):
     @property
     def title(self) -> str:
         return f"{self.name}, {self.steps} steps"
+
+    @property
+    def objective_name(self) -> str:
+        name = "loss" if self.metric is None else getattr(self.metric, "__name__", "")
+        return name if name.isidentifier() and (name == "loss") == (not self.metric) else "metric"
 
     def randomness(self, seed: int) -> PrivateRandomness:
         owners = list(self._sources().values())
@@ -152,7 +164,7 @@ class Task(BaseTask):
 
     def score(self, model: nn.Module, part: str) -> Score:
         """Batches count by their size. A loss that draws noise gets the same noise every time."""
-        outputs, losses, sizes = list[Tensor](), [], []
+        outputs, losses, metrics, sizes = list[Tensor](), [], [], []
 
         def keep_first(module: nn.Module, inputs: Any, result: Any) -> None:
             if not outputs and (found := _first_tensor(result)) is not None:
@@ -162,9 +174,15 @@ class Task(BaseTask):
         with hook, evaluating(model), self.randomness(0).active():
             for batch in self.held_out(part):
                 losses.append(self.loss(model, batch).reshape(()).double())
+                if self.metric is not None:
+                    metrics.append(
+                        float(torch.as_tensor(self.metric(model, batch)).double().mean())
+                    )
                 sizes.append(1 if (first := _first_tensor(batch)) is None else len(first))
         mean = torch.stack(losses).cpu() @ torch.tensor(sizes).double() / sum(sizes)
-        return Score(float(mean), None, outputs or [torch.zeros(1, 1, device=self.device)])
+        metric = statistics.fmean(metrics, sizes) if metrics else None
+        outputs = outputs or [torch.zeros(1, 1, device=self.device)]
+        return Score(float(mean), None, outputs, metric)
 
     def content(self, seed: int) -> Iterator[Any]:
         yield self.steps, self.clip

@@ -32,6 +32,7 @@ class Evaluation:
     loss: Tensor  # [n]
     accuracy: Tensor  # [n]; NaN where there is none
     outputs: Tensor  # [n, examples, ...]
+    metric: Tensor | None = None  # [n], if the task has one
 
 
 class Trainees(ABC):

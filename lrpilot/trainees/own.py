@@ -14,7 +14,6 @@ from lrpilot.tasks.base import BaseTask
 from lrpilot.trainees.base import Evaluation, Trainees
 from lrpilot.watch.groups import GroupWriter
 from lrpilot.watch.probe import probe_groups
-from lrpilot.watch.roles import param_groups
 
 
 class OwnTrainee(Trainees):
@@ -24,7 +23,7 @@ class OwnTrainee(Trainees):
 
     def reset(self, row: int, seed: int) -> None:
         self.model = self.task.new_model(seed)
-        self.optimizer = self.task.new_optimizer(param_groups(self.model))
+        self.optimizer = self.task.optimizer_for(self.model)
         self.writer = GroupWriter(self.optimizer)
         self.probe, self.plan = probe_groups(self.optimizer.param_groups)
         self.randomness, self.stream = self.task.randomness(seed + 1), self.task.batches(seed)
@@ -49,10 +48,13 @@ class OwnTrainee(Trainees):
 
     def score(self, part: str) -> Evaluation:
         with super()._running():
-            loss, accuracy, outputs = self.task.score(self.model, part)
-        values = torch.tensor([[loss], [math.nan if accuracy is None else accuracy]])
-        values = values.to(self.device)
-        return Evaluation(values[0], values[1], torch.cat(outputs).float()[None])
+            score = self.task.score(self.model, part)
+        values = [score.loss, math.nan if score.accuracy is None else score.accuracy]
+        loss, accuracy, objective = torch.tensor([*values, score.objective]).to(self.device)[
+            :, None
+        ]
+        metric = None if score.metric is None else objective
+        return Evaluation(loss, accuracy, torch.cat(score.outputs).float()[None], metric)
 
     def state_dict(self, row: int = 0) -> dict[str, Tensor]:
         return self.model.state_dict()
