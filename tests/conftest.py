@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 import torch
+import warm
 
 from lrpilot import checkpoint
 
@@ -11,6 +12,7 @@ os.environ.setdefault("LRPILOT_CACHE", os.path.join(tempfile.gettempdir(), "lrpi
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 gc.set_threshold(50_000)  # at the usual 700, the libraries take a third longer to import
+warm.install()
 
 
 @pytest.fixture(scope="session")

@@ -52,20 +52,24 @@ def lively_checkpoint(path, env_id, **given):
     return path
 
 
-def run(command, cwd, timeout=240):
-    """`command` is a script of this checkout and its flags."""
-    script, *flags = command.split()
+def python(*arguments, cwd=None, timeout=240):
+    """`python ARGUMENTS` to its end, with this checkout on the path."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
-        [sys.executable, str(ROOT / script), *flags],
+        [sys.executable, *map(str, arguments)],
         cwd=cwd,
         capture_output=True,
         text=True,
         timeout=timeout,
-        env={
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-        },
+        env=os.environ | {"PYTHONPATH": path},
     )
+
+
+def run(command, cwd, timeout=240):
+    """`command` is a script of this checkout, or `lrpilot`, and its flags."""
+    script, *flags = command.split()
+    program = ["-m", script] if script == "lrpilot" else [ROOT / script]
+    return python(*program, *flags, cwd=cwd, timeout=timeout)
 
 
 def wait_for(condition, timeout=120):
