@@ -41,13 +41,13 @@ class Phase(enum.IntEnum):
 class SharedProgress:
     """Row 0 of `counts` is what was loaded or came from other machines; row 1 + i is worker i's."""
 
-    def __init__(self, args: Settings, began: float) -> None:
+    def __init__(self, args: Settings, began: float | None = None) -> None:
         self.workers = args.workers
         cells = (args.workers + 1) * (len(COUNTS) + 3) + _HEADER
         self.memory = torch.zeros(cells, dtype=torch.float64).share_memory_()
         self._map()
         self.best_score = None
-        self.cells[[_BEGAN, _SECONDS]] = began, args.max_time or math.inf
+        self.cells[[_BEGAN, _SECONDS]] = began or time.monotonic(), args.max_time or math.inf
         self.cells[_EPISODES] = args.max_episodes or math.inf
 
     def _map(self) -> None:
@@ -164,7 +164,7 @@ class Reporter:
 
     @classmethod
     def alone(cls, args: Settings, phase: Phase = Phase.RUN) -> "Reporter":
-        board = SharedProgress(args, time.monotonic())
+        board = SharedProgress(args)
         board.phase = phase
         return cls(board, 0, 0, None)
 
