@@ -49,6 +49,23 @@ def test_only_a_warm_launch_finds_the_libraries_imported():
         assert python("-c", code).stdout == "False\n"
 
 
+def test_what_a_warm_process_starts_is_warm():
+    check = "import sys; sys.exit(7 * ('torch' in sys.modules))"
+    code = f"""if True:
+        import multiprocessing
+        for method in ("spawn", "forkserver"):
+            process = multiprocessing.get_context(method).Process(target=exec, args=({check!r},))
+            process.start()
+            process.join()
+            print(process.exitcode)"""
+    assert python("-c", code).stdout.split() == ["7", "7"]
+
+
+def test_an_error_is_reported():
+    result = python("-c", "1 / 0")
+    assert (result.returncode, result.stderr.split()[-1]) == (1, "zero")
+
+
 def test_each_launch_has_random_numbers_of_its_own():
     code = "import numpy, torch; print(numpy.random.rand(), torch.rand(1).item())"
     assert len({*python("-c", code).stdout.split(), *python("-c", code).stdout.split()}) == 4

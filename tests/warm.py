@@ -8,12 +8,15 @@ Every such process has one idle child more than it would have: its own server.
 A test of what is imported, or of how Python starts, launches `with cold():`.
 """
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
+import functools
 import gc
-import importlib
+import importlib.machinery
 import inspect
+import itertools
 import multiprocessing.process
 import multiprocessing.util
 import os
@@ -33,6 +36,7 @@ LIBRARIES = """torch torch._dynamo torch.distributed.run torchvision gymnasium m
 pandas scipy.stats psutil setproctitle"""
 READ_AT_START = ("PYTHON", "LC_", "LANG", "OMP_")  # a launch that changes one of these is cold
 APPLIED_LATER = ("PYTHONPATH", "PYTHONUNBUFFERED")
+SWITCHES = ("-u", "-B")  # the options of Python's own that torchrun and multiprocessing add
 PR_SET_CHILD_SUBREAPER = 36
 
 _execute_child, _spawnv = subprocess.Popen._execute_child, multiprocessing.util.spawnv_passfds
@@ -75,7 +79,7 @@ def _start_up_variables(env):
 
 
 def _can_be_warm(command, env):
-    program, *arguments = (word for word in map(os.fsdecode, command) if word != "-u")
+    program, *arguments = (word for word in map(os.fsdecode, command) if word not in SWITCHES)
     return (
         _owner == os.getpid()
         and program == sys.executable
@@ -149,6 +153,8 @@ def _main():
     for name in LIBRARIES.split():
         importlib.import_module(name)
     sys.modules["setproctitle"].getproctitle()  # it finds the title's place by the first environ
+    if sys.dont_write_bytecode:
+        _compile_the_project()
     gc.freeze()
     gc.enable()
 
@@ -158,10 +164,20 @@ def _main():
         _server, channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if os.fork():  # a process can adopt only from a server that descends from it
             channel.close()
-            return _run(launch)
+            _imitate_start(launch)
+            _exit(_run(launch))
         _server.close()
         for fd in set(launch.fds) - {0, 1, 2}:
             os.close(fd)
+
+
+def _compile_the_project():
+    """With no __pycache__, each process would."""
+    root = Path(__file__).parent.parent
+    compiled = functools.cache(lambda source, path: compile(source, path, "exec"))
+    importlib.machinery.SourceFileLoader.source_to_code = lambda _, *file, **__: compiled(*file[:2])
+    for path in [*root.glob("*.py"), *root.glob("lrpilot/**/*.py")]:
+        compiled(path.read_bytes(), str(path))
 
 
 def _serve(channel):
@@ -198,8 +214,8 @@ def _serve(channel):
     return launch
 
 
-def _run(launch):
-    """Does what the interpreter and the libraries do as they start, and then runs the program."""
+def _imitate_start(launch):
+    """What the interpreter and the libraries do as they start."""
     os.chdir(launch.cwd)
     os.environ.clear()
     os.environ.update(launch.env)
@@ -208,8 +224,7 @@ def _run(launch):
     sys.modules["setproctitle"].setproctitle(" ".join(sys.orig_argv))
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
-    unbuffered = launch.arguments[0] == "-u"
-    by_line = unbuffered or "PYTHONUNBUFFERED" in launch.env
+    by_line = launch.arguments[0] == "-u" or "PYTHONUNBUFFERED" in launch.env
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         mode, buffering = "w" if fd else "r", 1 if by_line or fd == 2 else -1
         stream = os.fdopen(fd, mode, buffering, errors=getattr(sys, name).errors, closefd=False)
@@ -220,15 +235,33 @@ def _run(launch):
     signal.pthread_sigmask(signal.SIG_SETMASK, launch.blocked)
     install()
 
-    first, *rest = launch.arguments[unbuffered:]
+
+def _run(launch):
+    """Returns the status. An error goes on to the interpreter, which reports it."""
+    first, *rest = itertools.dropwhile(SWITCHES.__contains__, launch.arguments)
     folders = filter(None, launch.env.get("PYTHONPATH", "").split(os.pathsep))
     home = {"-c": "", "-m": launch.cwd}.get(first, str(Path(first).resolve().parent))
     sys.path[:] = [home, *dict.fromkeys([*(str(Path(f).absolute()) for f in folders), *sys.path])]
     sys.path_importer_cache.clear()
     sys.argv = [first, *rest[first in ("-c", "-m") :]]
-    if first == "-c":
-        exec(rest[0], vars(sys.modules["__main__"]))
-    elif first == "-m":
-        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(str(Path(first).absolute()), run_name="__main__")
+    try:
+        if first == "-c":
+            exec(rest[0], vars(sys.modules["__main__"]))
+        elif first == "-m":
+            runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(str(Path(first).absolute()), run_name="__main__")
+    except SystemExit as error:
+        if not isinstance(error.code, int | None):
+            raise
+        return error.code or 0
+    return 0
+
+
+def _exit(status):
+    """As Python does, but for taking the libraries' modules apart, which is most of a short run."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
