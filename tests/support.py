@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from lrpilot import checkpoint
-from lrpilot.run.progress import Reporter
+from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import snapshot
 from main import build_model, build_optimizers
@@ -47,7 +47,7 @@ def lively_checkpoint(path, env_id, **given):
             model.actor.head.bias[2:] = -100  # never the action that keeps the rate
         else:
             model.actor.head.weight[1:].mul_(0.3)
-    state = snapshot(args, model, build_optimizers(args, model), Reporter.alone(args).board)
+    state = snapshot(args, model, build_optimizers(args, model), SharedProgress(args))
     checkpoint.save(state, path)
     return path
 

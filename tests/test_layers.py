@@ -9,17 +9,19 @@ from lrpilot.tasks.user_code import TRAINER_MODULES
 
 # Each may import only those on earlier lines.
 LAYERS = """
-errors intervals terminal plotting fast pretrained
+errors launch intervals terminal plotting fast pretrained
 fields files loggers
 flags data
 control
+optim
 watch checkpoint rl
 scheduler
+pilot
 integrations tasks
 trainees
 envs wrappers
 run
-commands
+commands fitting
 cli
 """
 RANKS = {name: i for i, line in enumerate(LAYERS.strip().split("\n")) for name in line.split()}
