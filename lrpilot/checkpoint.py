@@ -12,13 +12,15 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from lrpilot.control.actor import Actor, ActorSpec
+from lrpilot.control.controls import ACTIONS
+from lrpilot.control.features import ALL_FEATURES, LEVEL_FEATURES
+from lrpilot.control.formats import FORMAT, upgraded_checkpoint
 from lrpilot.control.formulations import PILOT
 from lrpilot.errors import UserError
 from lrpilot.files import write_atomically
 
-FORMAT = 3
 SHIPPED = Path(__file__).parent / "pretrained" / "controller.dat"
-_FORMAT_1_FEATURES = 29  # of LRPilot-v0; format 2 has two more, after them
+_FORMAT_1_FEATURES = 29
 _KEYS = {
     "episodes": int,
     "updates": int,
@@ -72,10 +74,10 @@ def load(path: str | os.PathLike) -> dict[str, Any]:
     if missing := [key for key, kind in _KEYS.items() if not isinstance(state.get(key), kind)]:
         raise UserError(f"{foreign}: it lacks {', '.join(missing)}. {cure}")
     try:
+        state = upgraded_checkpoint(state)
         actor_of(state)
     except (AttributeError, TypeError, KeyError, ValueError, RuntimeError) as error:
         raise UserError(f"{foreign}: its weights do not fit its settings. {cure}") from error
-    state["settings"].setdefault("controls", "level")  # formats 1 and 2 knew no other
     return state
 
 
@@ -87,13 +89,16 @@ def _whole(content: bytes) -> bool:
         return False
 
 
-def actor_weights(state: dict[str, Any]) -> dict[str, torch.Tensor]:
-    model = state["model"]
-    return {key.removeprefix("actor."): model[key] for key in model if key.startswith("actor.")}
-
-
 def build_actor(spec: dict[str, Any], weights: dict[str, torch.Tensor]) -> Actor:
     """On the CPU in float32, whatever the caller's defaults, and leaving its random state alone."""
+    if unknown := {*spec.get("features", ()), *spec.get("controls", ())} - {
+        *ALL_FEATURES,
+        *ACTIONS,
+    }:
+        raise UserError(
+            f"The controller needs {', '.join(sorted(unknown))}, which this lrpilot lacks. "
+            "Upgrade lrpilot."
+        )
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         actor = Actor(ActorSpec(**spec))
     for parameter in actor.parameters():
@@ -104,7 +109,22 @@ def build_actor(spec: dict[str, Any], weights: dict[str, torch.Tensor]) -> Actor
 
 
 def actor_of(state: dict[str, Any]) -> Actor:
-    return build_actor(state["actor"], actor_weights(state))
+    model = state["model"]
+    weights = {key.removeprefix("actor."): model[key] for key in model if key.startswith("actor.")}
+    return build_actor(state["actor"], weights)
+
+
+def names_for(env_id: str, controls: str, loaded: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The `features` and `controls` of an actor that is to be trained, for its `ActorSpec`.
+
+    They are the present tables, but a `loaded` controller of the level keeps to its own features.
+    """
+    if env_id != PILOT:
+        return {}
+    if controls == "all":
+        return {"features": list(ALL_FEATURES), "controls": list(ACTIONS)}
+    own = loaded and loaded["settings"]["controls"] == "level" and loaded["actor"].get("features")
+    return {"features": own or list(LEVEL_FEATURES), "controls": list(ACTIONS[:1])}
 
 
 def inputs_read(env_id: str | None, offered: int, stored: int | None) -> int:
@@ -124,13 +144,10 @@ def action_shape(space: spaces.Space) -> dict[str, Any]:
 
 
 def check_fits(spec: ActorSpec, env: VectorEnv, path: str | os.PathLike) -> None:
-    shape, offered = (
-        action_shape(env.single_action_space),
-        math.prod(env.single_observation_space.shape or ()),
-    )
-    inputs = inputs_read(env.spec.id if env.spec else None, offered, spec.observations)
-    theirs = (inputs, shape["actions"], "low" in shape, shape.get("parts"))
-    if theirs != (spec.observations, spec.actions, spec.low is not None, spec.parts):
+    shape = action_shape(env.single_action_space)
+    sizes = (math.prod(env.single_observation_space.shape or ()), shape["actions"])
+    ours = (spec.env_sizes, spec.low is not None, spec.parts)
+    if (sizes, "low" in shape, shape.get("parts")) != ours:
         raise UserError(
             f"{path} was trained on other observations or actions. Leave out the flags that "
             "change them, such as --env, --controls and --stack-frames."

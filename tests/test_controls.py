@@ -12,15 +12,13 @@ import train
 from environment import create_vector_env
 from lrpilot import checkpoint, param_groups
 from lrpilot.commands.compare.settings import Job
-from lrpilot.control.all_controls import ACTIONS
-from lrpilot.control.controls import ROLES, Controls
+from lrpilot.control.controls import ACTIONS, ROLES, Controls
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play
 from lrpilot.rl.held_noise import PARTS, HeldNoise, held_log_probs, in_effect, spreads
 from lrpilot.rl.returns import episode_advantages, group_advantages
 from lrpilot.run.options import EXPLORED
-from lrpilot.run.progress import Reporter
 from lrpilot.run.settings import env_keywords
 from lrpilot.run.state import restore
 from lrpilot.tasks.family.everyday import draw_everyday_task
@@ -165,7 +163,7 @@ def test_held_noise_is_mirrored_held_and_recovered():
 def test_only_the_curves_that_the_noise_explores_are_learned():
     args = settings(task=changed(), controls="all", max_steps=3, max_episodes=6)
     model = build_model(args)
-    train.train(0, args, model, build_optimizers(args, model)[0], Reporter.alone(args))
+    train.train(0, args, model, build_optimizers(args, model)[0])
     assert torch.equal(model.actor.curves != 0, spreads(EXPLORED) > 0)
 
 
@@ -190,7 +188,7 @@ def learned_ratio(**given):
     args = settings(task=task, from_scratch=True, max_steps=3, initial_lr=3e-3, **given)
     model, batch = build_model(args), EpisodeBatch(PILOT, 1, "cpu", env_keywords(PILOT, args))
     before = [play(batch, seed, model.actor)["loss"] for seed in range(4)]
-    train.train(0, args, model, build_optimizers(args, model)[0], Reporter.alone(args))
+    train.train(0, args, model, build_optimizers(args, model)[0])
     model.actor.refresh()
     return sum(play(batch, seed, model.actor)["loss"] for seed in range(4)) / sum(before)
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from lrpilot import PilotLR, checkpoint, param_groups
 from lrpilot.control.overfitting import BRAKE, OverfitBrake
-from lrpilot.control.rules import warmup_and_decay
+from lrpilot.control.timetable import warmup_and_decay
 from lrpilot.data import load_splits
 from lrpilot.scheduler import rates_of
 

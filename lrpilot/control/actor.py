@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lrpilot.control.controls import ACTIONS
+from lrpilot.control.features import ALL_FEATURES, LEVEL_FEATURES, SHAPES
 from lrpilot.control.stats import RunningStats
 
 # The smallest Gaussian whose entropy is not negative, and a margin for float32.
 MIN_STD = 1.001 / math.sqrt(2 * math.pi * math.e)
 _CLIP = 6.0
-CURVES = 3
 _PIXEL_STRIDE = 7
 _FUSED_FROM = 5  # steps; a shorter stretch is quicker one call at a time
 
@@ -25,8 +27,9 @@ State = tuple[Tensor, Tensor]
 class ActorSpec:
     """Rebuilds an actor. `low` and `high` are None for discrete actions.
 
-    Observations from `curves_at` on are not normalised. The first three of them are shapes over
-    the run's time, and the actor adds a learned mix of those to each action.
+    An actor of `LRPilot-v0` names its `features` and `controls`, and finds them by name in the
+    present tables. If it reads the shapes over the run's time, it adds a learned mix of them to
+    each action.
     """
 
     model: str
@@ -38,15 +41,38 @@ class ActorSpec:
     curves_at: int | None = None
     image: list[int] | None = None  # channels, height and width, where it observes pixels
     parts: list[int] | None = None  # the sizes of a discrete action's independent choices
+    features: list[str] | None = None
+    controls: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.curves_at and not self.features:
+            object.__setattr__(self, "features", list(ALL_FEATURES))
+            object.__setattr__(self, "controls", list(ACTIONS))
+
+    @property
+    def has_shapes(self) -> bool:
+        """As every controller with all controls has."""
+        return SHAPES[0] in (self.features or ())
+
+    @property
+    def env_sizes(self) -> tuple[int, int]:
+        """Of the observation and the action in today's form of its environment."""
+        if self.has_shapes:
+            return len(ALL_FEATURES), len(ACTIONS)
+        return len(LEVEL_FEATURES) if self.features else self.observations, self.actions
 
     def stored(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        optional = ("curves_at", "image", "parts")
-        return {key: value for key, value in fields.items() if value or key not in optional}
+        return {key: value for key, value in fields.items() if value or key in ("low", "high")}
+
+
+def _positions(names: Sequence[str] | None, table: Sequence[str] | None) -> Any:
+    """An index. Raises ValueError for a name that the table lacks."""
+    return slice(None) if names == table else [list(table or ()).index(n) for n in names or [""]]
 
 
 def _linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
+    layer = nn.Linear(inputs, outputs, dtype=torch.float32)  # no QR in half precision
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
@@ -94,10 +120,11 @@ class Actor(nn.Module):
     def __init__(self, spec: ActorSpec, writers: int = 1) -> None:
         super().__init__()
         self.spec, self.discrete, width = spec, spec.low is None, spec.hidden_size
+        self._read = _positions(spec.features, spec.features and ALL_FEATURES)
+        self._written = _positions(spec.controls, spec.controls and ACTIONS)
+        scaled = len(set(LEVEL_FEATURES) & set(spec.features or ())) or spec.observations
         # All pixels share one mean and spread, as all share a convolution's weights.
-        self.normaliser = RunningStats(
-            1 if spec.image else spec.curves_at or spec.observations, writers
-        )
+        self.normaliser = RunningStats(1 if spec.image else scaled, writers)
         flat = {"MLP": mlp_encoder, "CONV": conv_encoder}[spec.model]
         self.encoder = (
             image_encoder(spec.image, width) if spec.image else flat(spec.observations, width)
@@ -105,15 +132,54 @@ class Actor(nn.Module):
         self.lstm = nn.LSTMCell(width, width)
         # The head also sees the encoding, so that a reflex need not be learned through the gates.
         self.head = _linear(2 * width, spec.actions, gain=0.01)
-        if spec.curves_at:
-            self.curves = nn.Parameter(torch.zeros(CURVES, spec.actions))
+        if spec.has_shapes:
+            self._shapes = _positions(SHAPES, spec.features)
+            self.curves = nn.Parameter(torch.zeros(len(SHAPES), spec.actions))
         if not self.discrete:
             self.noise = nn.Parameter(torch.full((spec.actions,), -1.0))
             low, high = np.array(spec.low), np.array(spec.high)
             self._bounds, self._bounded = (low, high), np.isfinite(low) & np.isfinite(high)
             low, high = np.where(self._bounded, low, -1), np.where(self._bounded, high, 1)
-            self._middle, self._reach = (high + low) / 2, (high - low) / 2
+            self._middle, self._radius = (high + low) / 2, (high - low) / 2
         self.refresh()
+
+    @property
+    def shape_weights(self) -> nn.Parameter | None:
+        return getattr(self, "curves", None)
+
+    def inherit_statistics(self, older: "Actor") -> None:
+        """Features that it lacks stay unscaled. Raises ValueError if it observes other things."""
+        stored, size = older.normaliser.get_extra_state(), self.normaliser.rows.shape[2]
+        if older.spec.features is None and (self.spec.features or stored.shape[1] != size):
+            raise ValueError("other observations")
+        statistics = stored.new_tensor([stored[0, 0], 0, 1])[:, None].repeat(1, size)
+        statistics[:, : stored.shape[1]] = stored  # the level's features come first, in one order
+        self.normaliser.set_extra_state(statistics)
+        self.refresh()
+
+    @torch.no_grad()
+    def inherit(self, older: "Actor") -> None:
+        """Act as an actor of fewer features and controls does: new ones are unread and neutral.
+
+        A convolution along the features does see new neighbours, so it acts only nearly so.
+        """
+        self.inherit_statistics(older)
+        features = _positions(older.spec.features, self.spec.features)
+        controls = _positions(older.spec.controls, self.spec.controls)
+        first = "encoder.0.weight" if self.spec.model == "MLP" else "encoder.6.weight"
+        theirs, width = dict(older.named_parameters()), self.spec.hidden_size
+        for name, weight in self.named_parameters():
+            if name == "noise" or name not in theirs:
+                continue
+            old = theirs[name]
+            weight.zero_()
+            if name == first:
+                columns = weight.view(width, -1, self.spec.observations)
+                columns[..., features] = old.view(width, -1, older.spec.observations)
+            elif weight is self.shape_weights:
+                weight[:, controls] = old
+            else:
+                weight[controls if name.startswith("head") else ...] = old
 
     def refresh(self) -> None:
         """Take up the normaliser's current statistics."""
@@ -125,7 +191,7 @@ class Actor(nn.Module):
         """Without the features that were added to the environment after this actor was made."""
         if self.spec.image:
             return observations.reshape(*observations.shape[:-3], -1)
-        return observations[..., : self.spec.observations]
+        return observations[..., self._read]
 
     def for_statistics(self, observations: np.ndarray) -> np.ndarray:
         """What `normaliser` is updated with."""
@@ -147,12 +213,12 @@ class Actor(nn.Module):
         return self._outputs(inputs, encoded, state[0]), state
 
     def shapes(self, inputs: Tensor) -> Tensor:
-        """[..., CURVES]: the shapes over time that the curves mix."""
-        return inputs.narrow(-1, self.spec.curves_at or 0, CURVES)
+        """[..., SHAPES]: the features that `shape_weights` mixes."""
+        return inputs[..., self._shapes]
 
     def _outputs(self, inputs: Tensor, encoded: Tensor, memory: Tensor) -> Tensor:
         outputs = self.head(torch.cat([encoded, memory], dim=-1))
-        return outputs + self.shapes(inputs) @ self.curves if self.spec.curves_at else outputs
+        return outputs + self.shapes(inputs) @ self.curves if self.spec.has_shapes else outputs
 
     def unroll(self, inputs: Tensor, state: State, fresh: Tensor) -> tuple[Tensor, Tensor]:
         """`step` over [T, N, observations], forgetting wherever `fresh` [T, N] starts an episode.
@@ -208,11 +274,13 @@ class Actor(nn.Module):
         return values + self.std.detach().numpy() * noise
 
     def to_action(self, choice: np.ndarray) -> np.ndarray:
-        """Squash a continuous choice into the action's bounds."""
+        """Squash a continuous choice into the action's bounds. Controls that it lacks get 0."""
         if self.discrete:
             return choice
-        squashed = np.where(self._bounded, self._middle + self._reach * np.tanh(choice), choice)
-        return squashed.clip(*self._bounds).astype(np.float32)
+        squashed = np.where(self._bounded, self._middle + self._radius * np.tanh(choice), choice)
+        action = np.zeros((*choice.shape[:-1], self.spec.env_sizes[1]), np.float32)
+        action[..., self._written] = squashed.clip(*self._bounds)
+        return action
 
     def log_prob_and_entropy(self, outputs: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
         """Log probability and entropy. The squashing has no weights, so it counts as the env's."""

@@ -7,33 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from lrpilot.control.circumstances import (
-    VALIDATION_FEATURES,
-    WEIGHT_FEATURES,
-    ValidationFeatures,
-    WeightFeatures,
-)
-from lrpilot.control.controls import EVEN, ROLES, Controls
-from lrpilot.control.features import ROLE_FEATURES, RoleFeatures
-from lrpilot.control.rules import LEVEL_BOUNDS, LEVEL_FEATURES, LevelRule, Reading
+from lrpilot.control.controls import ACTIONS, CONTROLS, EVEN, ROLES, Controls
+from lrpilot.control.features import ALL_FEATURES, SHAPES, Features, ValidationFeatures
+from lrpilot.control.rules import LEVEL_BOUNDS, LevelRule, Reading
+from lrpilot.control.weight_features import KindFeatures, RoleFeatures
 
-# Only the first action compounds. Each of the others sets its control afresh, within e^REACH.
-ACTIONS = ("level_step", "level_offset", *ROLES, "momentum")
-REACH = 3.5
-SHAPE_FEATURES = ("constant", "tilt", "bow")
-ALL_FEATURES = (
-    *LEVEL_FEATURES,
-    *SHAPE_FEATURES,
-    "own_momentum",
-    "has_roles",
-    *ROLE_FEATURES,
-    *WEIGHT_FEATURES,
-    *VALIDATION_FEATURES,
-)
-MOST_REACH = 0.5  # see `WeightFeatures.reach`; the level climbs no further
+REACH, SHAPE_FEATURES = CONTROLS["level_offset"].span, SHAPES
+MOST_REACH = 0.5  # see `KindFeatures.reach`; the level climbs no further
 # Of the first loss. SGD's steps then fade with the gradient, and hide a rate that is unstable.
 _SOLVED = 0.01
-_NO_OFFSETS = (0.0,) * (len(ACTIONS) - 1)
 
 
 @dataclass
@@ -45,17 +27,19 @@ class AllControlsRule(LevelRule):
 
     own_momentum: float | None = None  # None leaves the momentum alone
     has_roles: bool = True
-    offsets: Sequence[float] = _NO_OFFSETS  # natural logs
-    previous_offsets: Sequence[float] = _NO_OFFSETS
+    # Logs of each control over its neutral value. One that is missing is neutral.
+    offsets: dict[str, float] = field(default_factory=dict)
+    previous_offsets: dict[str, float] = field(default_factory=dict)
     by_role: RoleFeatures = field(default_factory=RoleFeatures)
-    weights: WeightFeatures = field(default_factory=WeightFeatures)
+    weights: KindFeatures = field(default_factory=KindFeatures)
     validation: ValidationFeatures = field(default_factory=ValidationFeatures)
 
     def act(self, action: Any) -> None:
         values = np.asarray(action, dtype=np.float64).ravel()
         if len(values) != len(ACTIONS) or np.isnan(values).any():
             raise ValueError(f"the action must be {len(ACTIONS)} numbers, not {action!r}")
-        offsets = (REACH * values[1:].clip(-1, 1)).tolist()
+        named = dict(zip(ACTIONS, values.clip(-1, 1).tolist(), strict=True))
+        offsets = {name: control.span * named[name] for name, control in CONTROLS.items()}
         self.previous_offsets, self.offsets = self.offsets if self.decision else offsets, offsets
         super().act(values[0])
 
@@ -69,58 +53,62 @@ class AllControlsRule(LevelRule):
         return [min(step, max(0.0, math.log(MOST_REACH / reach, self.action_range))), *rest]
 
     def without_climb(self, action: Any) -> Any:
-        step, offset, *rest = np.asarray(action, dtype=np.float64).ravel().tolist()
-        return [min(step, 0.0), min(offset, self.offsets[0] / REACH), *rest]
+        named = dict(zip(ACTIONS, np.ravel(action).tolist(), strict=True))
+        held = self.offsets.get("level_offset", 0.0) / CONTROLS["level_offset"].span
+        most = {"level_step": 0.0, "level_offset": held}
+        return [min(value, most.get(name, value)) for name, value in named.items()]
 
     def _settle(self) -> None:
         super()._settle()
         self.previous_offsets = self.offsets
 
+    def value(self, name: str, step: int) -> float:
+        """Of a control at a step of the current window."""
+        old, new = self.previous_offsets.get(name, 0.0), self.offsets.get(name, 0.0)
+        return CONTROLS[name].neutral * math.exp(old + self._share(step) * (new - old))
+
     def controls(self, step: int) -> Controls:
-        share, pairs = self._share(step), zip(self.previous_offsets, self.offsets, strict=True)
-        level, *factors, memory = (math.exp(old + share * (new - old)) for old, new in pairs)
+        level, memory = self.value("level_offset", step), self.value("momentum", step)
+        factors = tuple(self.value(role, step) for role in ROLES) if self.has_roles else EVEN
         momentum = None if self.own_momentum is None else self.own_momentum ** (1 / memory)
         if momentum is not None and self.own_momentum is not None and not self.adaptive:
             level *= (1 - momentum) / (1 - self.own_momentum)  # SGD sums what Adam averages
         rate = min(super().rate(step) * level, LEVEL_BOUNDS[1], self.max_lr)
-        return Controls(rate, tuple(factors) if self.has_roles else EVEN, momentum)
+        return Controls(rate, factors, momentum)
 
     def rate(self, step: int) -> float:
         return self.controls(step).rate
 
     def _boosts(self, roles: Sequence[str | None]) -> np.ndarray:
         controls, own = self.controls(self.end - 1), self.own_momentum
-        boost = math.exp(self.offsets[0])
+        boost = math.exp(self.offsets["level_offset"])
         if own is not None and (now := controls.momentum) is not None:
             boost *= math.sqrt((1 - now) / (1 + now) * (1 + own) / (1 - own))  # of a noisy step
         return np.array([controls._replace(rate=boost).rate_of(role) for role in roles])
 
-    def _features(self, reading: Reading) -> list[float]:
-        tilt = 2 * self.progress - 1
-        memory = 0.0 if self.own_momentum is None else -math.log10(1 - self.own_momentum)
-        by_role = [0.0] * len(ROLE_FEATURES)
-        if reading.sample is not None and self.has_roles:
-            boosts = self._boosts(reading.roles)
-            by_role = self.by_role.update(reading.sample, reading.roles, boosts)
-        run = [1.0, tilt, 1.5 * tilt**2 - 0.5, memory, float(self.has_roles)]
-        features = [*super()._features(reading), *run, *by_role, *self._weight_features(reading)]
-        return features + self.validation.update(reading.validations, self.loss.log_mean)
-
-    def _weight_features(self, reading: Reading) -> list[float]:
-        start, seen = self.motion.start, self.motion.seen
-        if (
-            reading.sample is None
-            or reading.weights_per_sample is None
-            or start is None
-            or seen is None
-        ):
-            return [0.0] * len(WEIGHT_FEATURES)
-        return self.weights.update(
+    def _features(self, reading: Reading) -> Features:
+        tilt, own = 2 * self.progress - 1, self.own_momentum
+        features = super()._features(reading) | {
+            "constant": 1.0,
+            "tilt": tilt,
+            "bow": 1.5 * tilt**2 - 0.5,
+            "own_momentum": 0.0 if own is None else -math.log10(1 - own),
+            "has_roles": self.has_roles,
+        }
+        features |= self.validation.update(reading.validations, self.loss.log_mean)
+        if reading.sample is None or reading.weights_per_sample is None:
+            return features
+        boosts, start, seen = self._boosts(reading.roles), self.motion.start, self.motion.seen
+        assert start is not None
+        assert seen is not None
+        if self.has_roles:
+            features |= self.by_role.update(reading.sample, reading.roles, boosts)
+        return features | self.weights.update(
             reading.sample[:, : len(start)],
             reading.weights_per_sample,
             start=start,
             seen=seen,
-            rates=LevelRule.rate(self, self.end - 1) * self._boosts(reading.roles[: len(start)]),
+            rates=LevelRule.rate(self, self.end - 1) * boosts[: len(start)],
             level=self.level,
             adaptive=self.adaptive,
         )

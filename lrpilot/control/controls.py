@@ -1,4 +1,4 @@
-"""What a controller sets at one optimizer step."""
+"""The table of controls, and what a controller sets at one optimizer step."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,27 @@ MATRIX_ROLES = ("input", "early", "middle", "late", "output")
 VECTOR_ROLES = ("gain", "bias")
 ROLES = MATRIX_ROLES + VECTOR_ROLES
 EVEN = (1.0,) * len(ROLES)
+
+
+class Control(NamedTuple):
+    """Each decision sets it afresh: an action `a` in [-1, 1] gives `neutral * exp(span * a)`."""
+
+    # By the part of `--explore` and then by shape over time: the spread of held noise in its log.
+    noise: dict[str, dict[str, float]]
+    span: float = 3.5
+    neutral: float = 1.0
+    shown_by: str = "constant"  # a feature that stays 0 in a run which lacks this control
+
+
+# A checkpoint names its own controls, so rows may be added. One that it lacks stays neutral.
+CONTROLS = {
+    "level_offset": Control({"level": {"constant": 0.4}, "shape": {"tilt": 0.5, "bow": 0.5}}),
+    **{role: Control({"roles": {"constant": 0.6}}, shown_by=f"{role}_slope") for role in ROLES},
+    # A factor on the number of steps that the momentum remembers.
+    "momentum": Control({"momentum": {"constant": 0.6}}, shown_by="own_momentum"),
+}
+# The environment's action. Only the level's step compounds; `action_range` bounds it.
+ACTIONS = ("level_step", *CONTROLS)
 
 
 class Controls(NamedTuple):

@@ -103,10 +103,6 @@ class EpisodeDriver:
     def decision_due(self) -> bool:
         return self.step >= self.rule.end and not self.finished
 
-    @property
-    def decides_after_next_step(self) -> bool:
-        return self.step + 1 == self.rule.end and not self.rule.finished
-
     def controls(self) -> Controls:
         """For the next step. Past the run's end the last ones hold."""
         return self.rule.controls(min(self.step, self.rule.total_steps - 1))

@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from lrpilot.control.all_controls import ACTIONS, AllControlsRule
+from lrpilot.control.all_controls import AllControlsRule
+from lrpilot.control.controls import ACTIONS
 from lrpilot.control.rules import START_LEVEL, DirectRule, LevelRule, Rule
 
 PILOT = "LRPilot-v0"
@@ -58,5 +59,5 @@ def make_rule(
     facts = {"adaptive": adaptive, "own_momentum": momentum, "has_roles": has_roles}
     facts["discrete"] = kind.action == "choice"
     wanted: Any = {f.name: facts[f.name] for f in dataclasses.fields(kind.rule) if f.name in facts}
-    first, reach = float(first or kind.first_level), float(action_range or kind.action_range)
-    return kind.rule(total_steps, decisions, reach, first, first, **wanted)
+    first, action_range = float(first or kind.first_level), float(action_range or kind.action_range)
+    return kind.rule(total_steps, decisions, action_range, first, first, **wanted)

@@ -10,13 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lrpilot.control.controls import Controls
-from lrpilot.control.features import (
-    LOSS_FEATURES,
-    MOTION_FEATURES,
-    NETWORK_FEATURES,
-    LossFeatures,
-    MotionFeatures,
-)
+from lrpilot.control.features import LEVEL_FEATURES, NETWORK_FEATURES, Features, LossFeatures
 from lrpilot.control.timetable import (
     OPEN_DECISIONS,
     OPEN_STEPS,
@@ -24,23 +18,13 @@ from lrpilot.control.timetable import (
     Timetable,
     warmup_and_decay,  # noqa: F401
 )
+from lrpilot.control.weight_features import MotionFeatures
 
 START_LEVEL = 1e-5
 LEVEL_BOUNDS = (1e-9, 30.0)
 DIRECT_BOUNDS = (1e-6, 0.1)
 OBSERVATION_BOUND = 1e6
 
-LEVEL_FEATURES = (
-    "progress",
-    "decision_share",
-    "log_run_length",
-    "log_window",
-    "last_action",
-    "adaptive_optimizer",
-    *LOSS_FEATURES,
-    *MOTION_FEATURES,
-    *NETWORK_FEATURES,  # new features go last: an older controller reads those that it knows
-)
 DIRECT_FEATURES = (
     "train_loss",
     "val_loss",
@@ -178,17 +162,13 @@ class Rule(ABC):
         """Divide the rate at once, for the rest of the run."""
 
     @abstractmethod
-    def _features(self, reading: Reading) -> list[float]: ...
+    def _features(self, reading: Reading) -> Features: ...
 
     def observe(self, reading: Reading) -> np.ndarray:
         """The observation after the current window, or the first one if there has been none."""
-        values = np.nan_to_num(np.array(self._features(reading), dtype=np.float64))
+        features = dict.fromkeys(self.feature_names, 0.0) | self._features(reading)
+        values = np.nan_to_num(np.array(list(features.values()), dtype=np.float64))
         return values.clip(-OBSERVATION_BOUND, OBSERVATION_BOUND).astype(np.float32)
-
-    def state_dict(self) -> dict[str, Any]:
-        from lrpilot.control.stored import rule_state  # it knows every rule, and needs torch
-
-        return rule_state(self)
 
     def restarted(self) -> "Rule":
         """The same rule before its first decision, to replay a run's actions on."""
@@ -241,20 +221,19 @@ class LevelRule(Rule):
         lowest = min(self.level, self.previous_level) / factor
         self.level = self.previous_level = max(lowest, LEVEL_BOUNDS[0])
 
-    def _features(self, reading: Reading) -> list[float]:
+    def _features(self, reading: Reading) -> Features:
         steps = self.end - self.begin
-        features = [
-            self.progress,
-            self.decision / self.decisions,
+        features = self.loss.update(reading.losses) | {
+            "progress": self.progress,
+            "decision_share": self.decision / self.decisions,
             # Capped a little beyond the longest training task: further out, it would be a guess.
-            math.log(min(self.planned_steps, 3000)),
-            math.log(min(steps, 200) + 1),
-            self.last_action,
-            float(self.adaptive),
-            *self.loss.update(reading.losses),
-        ]
+            "log_run_length": math.log(min(self.planned_steps, 3000)),
+            "log_window": math.log(min(steps, 200) + 1),
+            "last_action": self.last_action,
+            "adaptive_optimizer": self.adaptive,
+        }
         if reading.sample is None or reading.weights_per_sample is None:
-            return features + [0.0] * (len(MOTION_FEATURES) + len(NETWORK_FEATURES))
+            return features
         matrices = len(reading.weights_per_sample)
         motion = self.motion.update(
             reading.sample[:, :matrices],
@@ -266,7 +245,7 @@ class LevelRule(Rule):
             adaptive=self.adaptive,
             boosts=self._boosts(reading.roles[:matrices]),
         )
-        return [*features, *motion, *reading.network]
+        return features | motion | dict(zip(NETWORK_FEATURES, reading.network, strict=True))
 
 
 @dataclass
@@ -307,7 +286,7 @@ class DirectRule(Rule):
     def back_off(self, factor: float) -> None:
         self._set(self.level / factor)
 
-    def _features(self, reading: Reading) -> list[float]:
+    def _features(self, reading: Reading) -> Features:
         now, weight, val_loss = reading.predictions, reading.output_weight, reading.val_loss
         assert now is not None
         assert weight is not None
@@ -315,15 +294,15 @@ class DirectRule(Rule):
         before, self.predictions = self.predictions, now
         losses = [loss for loss in reading.losses if math.isfinite(loss)]
         with np.errstate(all="ignore"):  # a diverged trainee's weights overflow
-            return [
-                float(np.mean(losses)) if losses else val_loss,
-                val_loss,
-                float(now.var()),
-                0.0 if before is None else float((now - before).var()),
-                float(weight.mean()),
-                float(weight.var()),
-                self.level,
-            ]
+            return {
+                "train_loss": float(np.mean(losses)) if losses else val_loss,
+                "val_loss": val_loss,
+                "prediction_variance": now.var(),
+                "prediction_change_variance": 0.0 if before is None else (now - before).var(),
+                "output_weight_mean": weight.mean(),
+                "output_weight_variance": weight.var(),
+                "rate": self.level,
+            }
 
 
 def _scalar(action: Any) -> float:

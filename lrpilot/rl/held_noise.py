@@ -11,25 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lrpilot.control.all_controls import ACTIONS, ALL_FEATURES, REACH, SHAPE_FEATURES
-from lrpilot.control.controls import ROLES
+from lrpilot.control.controls import ACTIONS, CONTROLS
+from lrpilot.control.features import ALL_FEATURES, SHAPES
 
-# What can be explored: (shape, action) and its standard deviation, in the log of the control.
-PARTS = {
-    "level": {("constant", "level_offset"): 0.4},
-    "shape": {("tilt", "level_offset"): 0.5, ("bow", "level_offset"): 0.5},
-    "roles": {("constant", role): 0.6 for role in ROLES},
-    "momentum": {("constant", "momentum"): 0.6},
-}
+PARTS = tuple({part: None for control in CONTROLS.values() for part in control.noise})
 _RIDGE = 1e-3  # an episode that ends at once shows too little of the shapes to tell them apart
 
 
 def spreads(parts: Collection[str]) -> Tensor:
     """[shapes, actions] standard deviations, in the units of the actor's outputs."""
-    table = torch.zeros(len(SHAPE_FEATURES), len(ACTIONS))
-    for part in parts:
-        for (shape, action), std in PARTS[part].items():
-            table[SHAPE_FEATURES.index(shape), ACTIONS.index(action)] = std / REACH
+    table = torch.zeros(len(SHAPES), len(ACTIONS))
+    for name, control in CONTROLS.items():
+        for part in parts:
+            for shape, std in control.noise.get(part, {}).items():
+                table[SHAPES.index(shape), ACTIONS.index(name)] = std / control.span
     return table
 
 
@@ -62,8 +57,8 @@ def in_effect(inputs: Tensor, valid: Tensor) -> Tensor:
     Such a control has not moved the reward, so learning from its noise would only add variance.
     """
     shown = ((inputs != 0) & valid[..., None]).any(dim=0)
-    signs = {role: f"{role}_slope" for role in ROLES} | {"momentum": "own_momentum"}
-    return shown[:, [ALL_FEATURES.index(signs.get(action, "constant")) for action in ACTIONS]]
+    signs = [CONTROLS[name].shown_by if name in CONTROLS else "constant" for name in ACTIONS]
+    return shown[:, list(map(ALL_FEATURES.index, signs))]
 
 
 def held_log_probs(shapes: Tensor, shifts: Tensor, valid: Tensor, std: Tensor) -> Tensor:

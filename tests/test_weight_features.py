@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from lrpilot import PilotLR
-from lrpilot.control.all_controls import ACTIONS, ALL_FEATURES, MOST_REACH
+from lrpilot.control.all_controls import MOST_REACH
 from lrpilot.control.blow_up import BlowUpAlarm
+from lrpilot.control.controls import ACTIONS
+from lrpilot.control.features import ALL_FEATURES
 
 
 class Scripted(PilotLR):
@@ -73,7 +75,8 @@ def test_a_validation_loss_is_read_in_any_unit(weight):
         def validate(step, data, scheduler):
             scheduler.observe_validation(unit * (1.0 if step < 60 else 1.2))
 
-        return [watched(weight.clone(), after=validate).seen[name] for name in ALL_FEATURES[-3:]]
+        seen = watched(weight.clone(), after=validate).seen
+        return [seen[name] for name in ALL_FEATURES if "validation" in name]
 
     rise = math.log(1.2)
     for unit in (1, 300):

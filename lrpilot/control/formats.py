@@ -1,0 +1,52 @@
+"""The one migration: from what formats 1 to 3 stored by position, to the names of format 4.
+
+The lists here record those formats, and so never follow the present tables.
+"""
+
+from typing import Any
+
+FORMAT = 4  # of checkpoints and of schedulers' states
+_ROLES = ["input", "early", "middle", "late", "output", "gain", "bias"]
+_ACTIONS = ["level_step", "level_offset", *_ROLES, "momentum"]
+# Format 1 has the first 29, and later controllers of the level have the first 31.
+_FEATURES = """
+    progress decision_share log_run_length log_window last_action adaptive_optimizer
+    loss_over_first loss_change loss_over_best loss_trend loss_noise loss_peak
+    step_over_weight step_over_weight_pooled step_over_weight_output step_effect_on_loss
+    step_over_rate step_along_gradient slope_cosine slope_cosine_output slope_over_loss turn_cosine
+    outward_cosine straightness distance_from_start weight_growth gradient_over_first
+    gradient_change live_share kernel_share log_matrices
+    constant tilt bow own_momentum has_roles
+    input_step input_slope early_step early_slope middle_step middle_slope late_step late_slope
+    output_step output_slope gain_step gain_slope bias_step bias_slope
+    weight_tails zero_start_share log_matrix_size touched_share lasting_share gradient_agreement
+    step_over_gradient reach has_validation validation_over_best validation_gap
+""".split()  # noqa: SIM905
+_KINDS = {"LevelRule": "level", "DirectRule": "direct"}  # before format 3
+
+Stored = dict[str, Any]
+
+
+def _actor(spec: Stored, has_names: bool) -> Stored:
+    if not has_names or "features" in spec:
+        return spec
+    names = {"features": _FEATURES[: spec["observations"]], "controls": _ACTIONS[: spec["actions"]]}
+    return spec | names
+
+
+def upgraded_checkpoint(state: Stored) -> Stored:
+    """Its `format` stays that of the file. Upgrading twice changes nothing."""
+    actor = _actor(state["actor"], state["settings"].get("env") == "LRPilot-v0")
+    settings = {"controls": "level"} | state["settings"]  # formats 1 and 2 knew no other
+    return state | {"actor": actor, "settings": settings}
+
+
+def upgraded_run(state: Stored) -> Stored:
+    """A scheduler's state, unpacked. A run goes on without the guards that it began without."""
+    if state["format"] == FORMAT:
+        return state
+    rule = state["rule"] | {"kind": _KINDS.get(state["rule"]["kind"], state["rule"]["kind"])}
+    for key in {"offsets", "previous_offsets"} & set(rule):
+        rule[key] = dict(zip(_ACTIONS[1:], rule[key], strict=True))
+    upgraded = {"rule": rule, "actor": _actor(state["actor"], rule["kind"] != "direct")}
+    return {"brake": None, "action_names": _ACTIONS} | state | upgraded | {"format": FORMAT}
