@@ -7,7 +7,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
@@ -17,14 +16,6 @@ from lrpilot.run.settings import Settings, env_keywords
 from lrpilot.tasks.user_code import load_module
 
 _LARGEST_FLAT_IMAGE = 4096  # values
-
-
-def use_device(gpu_id: int) -> str:
-    """Make a GPU this process's own before anything can open a context on GPU 0."""
-    if gpu_id < 0:
-        return "cpu"
-    torch.cuda.set_device(gpu_id)
-    return f"cuda:{gpu_id}"
 
 
 def _literal(text: str) -> Any:

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from lrpilot.checkpoint import action_shape
 from lrpilot.control.actor import Actor, ActorSpec, mlp_encoder
 from lrpilot.control.stats import RunningStats
-from lrpilot.rl.held_noise import held_log_probs, in_effect
 from lrpilot.rl.rollout import Rollout
 
 
 class Replay(NamedTuple):
     """A rollout under the current weights."""
 
+    outputs: Tensor  # [T, N, actions]
     log_probs: Tensor  # [T, N]
     entropy: Tensor  # [T, N]
-    effort: Tensor  # [T, N]: the square of a continuous action's mean, before squashing
+    squared_mean: Tensor  # [T, N]: of a continuous action, before squashing
     values: Tensor  # [T + 1, N]
 
 
@@ -33,8 +33,6 @@ class ActorCritic(nn.Module):
     """
 
     encoder: str
-    held_std: Tensor | None = None  # see `held_noise.spreads`; None is fresh noise
-    tasks_differ = False  # in which of the controls they have
 
     def __init__(
         self,
@@ -62,15 +60,8 @@ class ActorCritic(nn.Module):
         seen = memory if self.actor.spec.image else torch.cat([rollout.inputs, memory.detach()], 2)
         values = self.critic(seen)[..., 0]
         log_probs, entropy = self.actor.log_prob_and_entropy(outputs[:-1], rollout.choices)
-        effort = outputs[:-1].square().mean(dim=2) * (not self.actor.discrete)
-        if self.held_std is not None:  # an episode is one choice, which each of its steps carries
-            shapes, shifts = self.actor.shapes(rollout.inputs[:-1]), rollout.choices - outputs[:-1]
-            if self.tasks_differ:
-                shifts = shifts * in_effect(rollout.inputs[:-1], rollout.valid)
-            whole = held_log_probs(shapes, shifts, rollout.valid, self.held_std)
-            log_probs, entropy = whole.expand_as(log_probs), torch.zeros_like(entropy)
-            effort = outputs[:-1, :, 1:].square().mean(dim=2)  # the level has to climb
-        return Replay(log_probs, entropy, effort, values)
+        squared_mean = outputs[:-1].square().mean(dim=2) * (not self.actor.discrete)
+        return Replay(outputs[:-1], log_probs, entropy, squared_mean, values)
 
     @torch.no_grad()
     def pull(self, shared: "ActorCritic") -> None:

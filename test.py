@@ -17,7 +17,7 @@ from gymnasium.wrappers import RenderCollection
 from setproctitle import setproctitle
 from torch.optim import Optimizer
 
-from environment import create_env, create_vector_env, use_device
+from environment import create_env, create_vector_env
 from lrpilot import checkpoint
 from lrpilot.control.actor import Actor
 from lrpilot.envs import ENV_IDS
@@ -27,8 +27,8 @@ from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take, up_to
 from lrpilot.files import write_atomically
 from lrpilot.flags import FlagParser
-from lrpilot.run.machine import gpu_problems
-from lrpilot.run.progress import Phase, Reporter
+from lrpilot.run.machine import gpu_problems, use_device
+from lrpilot.run.progress import Phase, Reporter, SharedProgress
 from lrpilot.run.settings import OTHER_KEYWORDS, OtherEnvs, Settings, inherited, resolve
 from lrpilot.run.state import snapshot
 from lrpilot.run.verdict import DEFAULT_WORDS, against, loss_line, mean_loss
@@ -78,58 +78,58 @@ def test(
     args: Settings,
     shared_model: ActorCritic,
     optimizers: Sequence[Optimizer] = (),
-    link: Reporter | None = None,
+    reporter: Reporter | None = None,
 ) -> None:
-    """Test now and then, and once more at the end. Without a `link`, test once."""
+    """Test now and then, and once more at the end. Without a `reporter`, test once."""
     setproctitle("Test Agent")
-    link = link or Reporter.alone(args, Phase.FINAL_TEST)
-    board, seeds = link.board, range(SELECTION_SEED, SELECTION_SEED + args.test_episodes)
+    reporter = reporter or Reporter(SharedProgress(args, phase=Phase.FINAL_TEST))
+    progress, seeds = reporter.progress, range(SELECTION_SEED, SELECTION_SEED + args.test_episodes)
     env = functools.cache(lambda: evaluation_env(args, args.test_episodes))
 
     def score(state: dict[str, Any]) -> dict[str, Any] | None:
         actor = checkpoint.actor_of(state)
-        return evaluate(actor, env(), seeds, lambda: link.beat() == phase, link.decided)
+        return evaluate(actor, env(), seeds, lambda: reporter.beat() == phase, reporter.decided)
 
     def now() -> float:
         """In the units of `gap`."""
-        return board.totals()["episodes"] if args.test_interval is None else time.monotonic()
+        return progress.totals()["episodes"] if args.test_interval is None else time.monotonic()
 
     gap = args.test_interval or _EPISODES_A_TEST_EPISODE * args.test_episodes
     due = now() + gap
-    while (phase := link.beat()) != Phase.QUIT:
-        waits = now() < due or not board.has_learned
+    while (phase := reporter.beat()) != Phase.QUIT:
+        waits = now() < due or not progress.has_learned
         if phase == Phase.DRAIN or (phase == Phase.RUN and waits):
             time.sleep(0.05)
             continue
-        if board.best_score is None and args.best_path.exists():
+        if progress.best_score is None and args.best_path.exists():
             # The test may have changed since that one was chosen, so it earns its score again.
             earlier = checkpoint.load(args.best_path)
             if earlier["settings"]["controls"] == args.controls:
                 if (result := score(earlier)) is None:
                     continue
-                save_best(earlier, result["reward_mean"], args, link)
+                save_best(earlier, result["reward_mean"], args, reporter)
         # What is scored is what is saved, however far the workers move on meanwhile.
-        state = snapshot(args, shared_model, optimizers, board)
+        state = snapshot(args, shared_model, optimizers, progress)
         if (result := score(state)) is None:
             continue
-        best = -math.inf if board.best_score is None else board.best_score
+        best = -math.inf if progress.best_score is None else progress.best_score
         improved = result["reward_mean"] >= best and result.get("diverged_mean") != 1
-        improved = improved and save_best(state, result["reward_mean"], args, link)
+        improved = improved and save_best(state, result["reward_mean"], args, reporter)
         counts = {key: state[key] for key in ("episodes", "updates", "steps")}
-        link.send("test", result | counts | {"best": improved})
+        reporter.send("test", result | counts | {"best": improved})
         if phase == Phase.FINAL_TEST:
             env().close()
             break
         due = now() + gap
 
 
-def save_best(state: dict[str, Any], score: float, args: Settings, link: Reporter) -> bool:
+def save_best(state: dict[str, Any], score: float, args: Settings, reporter: Reporter) -> bool:
     try:
         checkpoint.save(state | {"best_score": score}, args.best_path)
     except UserError as error:
-        link.event(str(error))
+        reporter.event(str(error))
         return False
-    link.board.best_score = score
+    reporter.progress.best_score = score
     return True
 
 

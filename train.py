@@ -1,8 +1,14 @@
-"""One worker's loop: copy the weights, roll out, and push gradients into the shared model."""
+"""One worker's loop: copy the weights, play, and push gradients into the shared model.
 
+Each learner of `lrpilot.run.presets` is a way to play and an update. The update says what the
+actions were worth; `descend` then takes A3C's one step, or PPO's several.
+"""
+
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,19 +16,28 @@ from setproctitle import setproctitle
 from torch import Tensor
 from torch.optim import Optimizer
 
-from environment import create_vector_env, use_device
-from lrpilot.rl.held_noise import HeldNoise, spreads
+from environment import create_vector_env
+from lrpilot.rl.held_noise import HeldNoise, held_log_probs, in_effect, spreads
 from lrpilot.rl.losses import a3c_terms, explained_variance, ppo_terms
 from lrpilot.rl.returns import discounted_returns, episode_advantages, gae, group_advantages
 from lrpilot.rl.rollout import Rollout
-from lrpilot.run.progress import Reporter
+from lrpilot.run.machine import use_device
+from lrpilot.run.progress import Reporter, SharedProgress
 from lrpilot.run.settings import Settings, discount_for
 from model import ActorCritic, Replay
 from player_util import Agent
 from utils import ensure_shared_grads
 
-Apply = Callable[[dict[str, Tensor], Replay, Tensor], None]
 _SETTLING_UPDATES, _LEAST_SHARE = 10, 0.1
+
+
+class Worker(NamedTuple):
+    args: Settings
+    model: ActorCritic
+    shared_model: ActorCritic
+    optimizer: Optimizer
+    reporter: Reporter
+    rng: np.random.Generator
 
 
 def train(
@@ -30,139 +45,171 @@ def train(
     args: Settings,
     shared_model: ActorCritic,
     optimizer: Optimizer,
-    link: Reporter | None = None,
+    reporter: Reporter | None = None,
 ) -> None:
-    """Train until the budget is spent. Without a `link` the worker keeps its own counts."""
+    """Train until the budget is spent. Without a `reporter` the worker keeps its own counts."""
     setproctitle(f"Train Agent: {rank}")
-    link = link or Reporter.alone(args)
+    reporter = reporter or Reporter(SharedProgress(args))
     # The counts are part of the seed, so that a resumed or restarted worker meets new episodes.
-    rng = np.random.default_rng([args.seed, rank, link.board.totals()["steps"]])
-    grouped = args.group_size > 1
-    env = create_vector_env(args.env, args, args.num_envs, use_device(args.gpu_of(rank)), grouped)
-    model = copy.deepcopy(shared_model)
-    model.held_std = spreads(args.explore) if args.noise == "held" else None
-    model.tasks_differ = args.family
-    held = None if model.held_std is None else HeldNoise(model.held_std, rng)
-    player = Agent(model.actor, env, rng, link.episode, link.keep_training, link.decided, held)
-    update = ppo_update if args.algo == "ppo" else a3c_update
-    apply = functools.partial(push, args, model, shared_model, optimizer, link)
-    if not grouped:
-        player.reset(rng.integers(2**62, size=args.num_envs).tolist())
+    rng = np.random.default_rng([args.seed, rank, reporter.progress.totals()["steps"]])
+    model, device = copy.deepcopy(shared_model), use_device(args.gpu_of(rank))
+    worker = Worker(args, model, shared_model, optimizer, reporter, rng)
+    env = create_vector_env(args.env, args, args.num_envs, device, args.group_size > 1)
+    player = Agent(
+        model.actor, env, rng, reporter.episode, reporter.keep_training, reporter.decided
+    )
+    start, update = LEARNERS[args.learner]
 
-    while link.keep_training():
-        model.pull(shared_model)
-        if grouped:
-            rollout = player.play_group(int(rng.integers(2**62)), args.group_size, args.max_steps)
-        else:
-            rollout = player.collect(args.num_steps)
-        if rollout is None or not rollout.valid.any():
-            continue
-        link.rollout(int(rollout.valid.sum()))
-        set_rates(args, optimizer, link)
-        returns = update(args, model, rollout, apply, rng)
-        observations = player.take_observations()
-        if not args.load_rms_data:
-            shared_model.actor.normaliser.update(link.slot, observations)
-        if not grouped:
-            shared_model.returns.update(link.slot, returns[rollout.valid].numpy()[:, None])
-    env.close()
-    link.flush()
+    with contextlib.closing(env):
+        play = start(worker, player)
+        while reporter.keep_training():
+            model.pull(shared_model)
+            rollout = play()
+            if rollout is None or not rollout.valid.any():
+                continue
+            reporter.count("steps", int(rollout.valid.sum()))
+            set_rates(args, optimizer, reporter.progress)
+            update(worker, rollout)
+            observations = player.take_observations()
+            if not args.load_rms_data:
+                shared_model.actor.normaliser.update(reporter.slot, observations)
+    reporter.flush()
 
 
-def set_rates(args: Settings, optimizer: Optimizer, link: Reporter) -> None:
+def set_rates(args: Settings, optimizer: Optimizer, progress: SharedProgress) -> None:
     """The curves' steps shrink, so that they average more episodes, whenever the run may end."""
-    settling = (1 + link.board.totals()["updates"] / _SETTLING_UPDATES) ** -0.75
+    settling = (1 + progress.totals()["updates"] / _SETTLING_UPDATES) ** -0.75
     rates = (args.lr, args.curve_lr * max(settling, _LEAST_SHARE))
     for group, rate in zip(optimizer.param_groups, rates, strict=False):
-        group["lr"] = rate * (1 - link.board.progress if args.anneal_lr else 1)
+        group["lr"] = rate * (1 - progress.share_used if args.anneal_lr else 1)
 
 
-def estimate(
-    args: Settings, model: ActorCritic, rollout: Rollout, values: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Advantages in the critic's units, and returns in the reward's. Both [T, N].
+def start_rollouts(worker: Worker, player: Agent) -> Callable[[], Rollout | None]:
+    player.reset(worker.rng.integers(2**62, size=worker.args.num_envs).tolist())
+    return lambda: player.collect(worker.args.num_steps)
 
-    A group's rewards are scaled to the critic's units first.
-    """
-    rewards, gamma = rollout.rewards, discount_for(args, model.actor.discrete)
-    if args.rew_clip:
-        rewards = rewards.clamp(-args.rew_clip, args.rew_clip)
-    if args.group_size > 1:
-        tau = args.tau if args.gae else 1.0
-        advantages = group_advantages(rewards, values, rollout.valid, gamma, tau)
-        whole = episode_advantages(rewards, rollout.valid) if args.noise == "held" else advantages
-        return whole, values[:-1] + advantages
+
+def update_on_rollout(worker: Worker, rollout: Rollout) -> None:
+    """A stretch of any episodes, against the critic, whose unit is the returns' spread."""
+    args, model, ends = worker.args, worker.model, (rollout.terminated, rollout.truncated)
+    replay, rewards = model(rollout), clipped_rewards(args, rollout)
     mean, std = (moment.item() for moment in model.returns.moments())
-    values, ends = mean + std * values, (rollout.terminated, rollout.truncated)
+    values, gamma = mean + std * replay.values.detach(), discount_for(args, model.actor.discrete)
     if args.gae:
         returns = values[:-1] + gae(rewards, values, *ends, gamma, args.tau)
     else:
         returns = discounted_returns(rewards, values, *ends, gamma)
-    return (returns - values[:-1]) / std, returns
+    advantages = (returns - values[:-1]) / std
+    descend(worker, rollout, replay, model, advantages, replay.values[:-1].detach() + advantages)
+    worker.shared_model.returns.update(worker.reporter.slot, returns[rollout.valid, None].numpy())
 
 
-def a3c_update(
-    args: Settings, model: ActorCritic, rollout: Rollout, apply: Apply, rng: np.random.Generator
-) -> Tensor:
-    replay, valid = model(rollout), rollout.valid
-    advantages, returns = estimate(args, model, rollout, replay.values.detach())
-    values, advantages = replay.values[:-1][valid], advantages[valid]
-    targets = returns[valid] if args.group_size > 1 else values.detach() + advantages
-    terms = a3c_terms(replay.log_probs[valid], values, advantages, targets)
-    apply(terms | {"explained_variance": explained_variance(values, targets)}, replay, valid)
-    return returns
+def start_groups(worker: Worker, player: Agent) -> Callable[[], Rollout | None]:
+    args, rng = worker.args, worker.rng
+    return lambda: player.play_group(int(rng.integers(2**62)), args.group_size, args.max_steps)
 
 
-def ppo_update(
-    args: Settings, model: ActorCritic, rollout: Rollout, apply: Apply, rng: np.random.Generator
-) -> Tensor:
-    with torch.no_grad():
-        old = model(rollout)
-    advantages, returns = estimate(args, model, rollout, old.values)
-    old_values, valid = old.values[:-1], rollout.valid
-    targets = returns if args.group_size > 1 else old_values + advantages
-    explained = explained_variance(old_values[valid], targets[valid])
-    fixed = torch.stack([advantages, targets, old.log_probs, old_values])  # [4, T, N]
-    columns = valid.any(dim=0).nonzero()[:, 0].numpy()
-    fresh = args.noise == "fresh"  # held noise is learned from in whole groups, as they are scored
-    for _ in range(args.ppo_epochs):
-        parts = min(args.minibatches, len(columns)) if fresh else 1
-        for part in np.array_split(rng.permutation(columns), parts):
-            index = torch.from_numpy(part)
-            batch = rollout.columns(index)
-            new = model(batch)
-            log_probs, values = new.log_probs[batch.valid], new.values[:-1][batch.valid]
-            earlier = fixed[:, :, index][:, batch.valid]
-            terms = ppo_terms(log_probs, values, *earlier, clip=args.clip_coef, normalise=fresh)  # type: ignore[misc]
-            apply(terms | {"explained_variance": explained}, new, batch.valid)
-    return returns
+def update_on_group(worker: Worker, rollout: Rollout) -> None:
+    """Whole episodes of one seed, each decision against the group's and the critic."""
+    replay = worker.model(rollout)
+    descend(worker, rollout, replay, worker.model, *against_group(worker.args, rollout, replay))
 
 
-def push(
-    args: Settings,
-    model: ActorCritic,
-    shared_model: ActorCritic,
-    optimizer: Optimizer,
-    link: Reporter,
-    terms: dict[str, Tensor],
+def start_held(worker: Worker, player: Agent) -> Callable[[], Rollout | None]:
+    std = spreads(worker.args.explore)
+    player.held = HeldNoise(std, worker.rng)
+    # Adam would move the curves that are not explored at full speed, blind to the reward.
+    worker.model.actor.curves.register_hook(lambda gradient: gradient * (std > 0))
+    return start_groups(worker, player)
+
+
+def update_on_held(worker: Worker, rollout: Rollout) -> None:
+    """Whole episodes of one seed, each of them one choice of held noise, against the group's."""
+    args = worker.args
+    again = functools.partial(replay_held, worker.model, spreads(args.explore), args.family)
+    replay = again(rollout)
+    advantages = episode_advantages(clipped_rewards(args, rollout), rollout.valid)
+    targets = against_group(args, rollout, replay)[1]
+    descend(worker, rollout, replay, again, advantages, targets, whole_group=True)
+
+
+LEARNERS = {
+    "rollouts": (start_rollouts, update_on_rollout),
+    "groups": (start_groups, update_on_group),
+    "held": (start_held, update_on_held),
+}
+
+
+def clipped_rewards(args: Settings, rollout: Rollout) -> Tensor:
+    return (
+        rollout.rewards.clamp(-args.rew_clip, args.rew_clip) if args.rew_clip else rollout.rewards
+    )
+
+
+def against_group(args: Settings, rollout: Rollout, replay: Replay) -> tuple[Tensor, Tensor]:
+    """Advantages, and the critic's targets. Both are [T, N], in units of the group's spread."""
+    rewards, values = clipped_rewards(args, rollout), replay.values.detach()
+    gamma, tau = discount_for(args, discrete=False), args.tau if args.gae else 1.0
+    advantages = group_advantages(rewards, values, rollout.valid, gamma, tau)
+    return advantages, values[:-1] + advantages
+
+
+def replay_held(model: ActorCritic, std: Tensor, tasks_differ: bool, rollout: Rollout) -> Replay:
+    """Each step carries its episode's one choice. Tasks may differ in which controls they have."""
+    replay, inputs = model(rollout), rollout.inputs[:-1]
+    shifts = rollout.choices - replay.outputs
+    if tasks_differ:
+        shifts = shifts * in_effect(inputs, rollout.valid)
+    whole = held_log_probs(model.actor.shapes(inputs), shifts, rollout.valid, std)
+    return replay._replace(
+        log_probs=whole.expand_as(replay.log_probs),
+        entropy=torch.zeros_like(replay.entropy),
+        squared_mean=replay.outputs[..., 1:].square().mean(dim=2),  # the level has to climb
+    )
+
+
+def descend(
+    worker: Worker,
+    rollout: Rollout,
     replay: Replay,
-    valid: Tensor,
+    again: Callable[[Rollout], Replay],
+    advantages: Tensor,
+    targets: Tensor,
+    whole_group: bool = False,
 ) -> None:
+    """`again` replays under newer weights. PPO takes a `whole_group` as it was scored."""
+    args, valid, values = worker.args, rollout.valid, replay.values[:-1]
+    explained = {"explained_variance": explained_variance(values[valid].detach(), targets[valid])}
+    if args.algo == "a3c":
+        terms = a3c_terms(replay.log_probs[valid], values[valid], advantages[valid], targets[valid])
+        push(worker, terms | explained, replay, valid)
+        return
+    fixed = torch.stack([advantages, targets, replay.log_probs, values]).detach()  # [4, T, N]
+    columns = valid.any(dim=0).nonzero()[:, 0].numpy()
+    parts = 1 if whole_group else min(args.minibatches, len(columns))
+    for _ in range(args.ppo_epochs):
+        for index in map(torch.from_numpy, np.array_split(worker.rng.permutation(columns), parts)):
+            new, kept = again(rollout.columns(index)), valid[:, index]
+            steps = (new.log_probs[kept], new.values[:-1][kept], *fixed[:, :, index][:, kept])
+            terms = ppo_terms(*steps, clip=args.clip_coef, normalise=not whole_group)
+            push(worker, terms | explained, new, kept)
+            worker.model.pull(worker.shared_model)
+
+
+def push(worker: Worker, terms: dict[str, Tensor], replay: Replay, valid: Tensor) -> None:
     """One lock-free step of the shared model. A gradient that is not finite never gets there."""
-    terms = terms | {"entropy": replay.entropy[valid].mean(), "effort": replay.effort[valid].mean()}
+    args, model, shared_model, optimizer, reporter, _ = worker
+    entropy, squared_mean = replay.entropy[valid].mean(), replay.squared_mean[valid].mean()
     loss = terms["policy_loss"] + args.value_coef * terms["value_loss"]
     model.zero_grad()
-    (loss - args.entropy_coef * terms["entropy"] + args.effort_coef * terms["effort"]).backward()
-    if model.held_std is not None:  # Adam would move the others at full speed, blind to the reward
-        model.actor.curves.grad *= model.held_std > 0  # type: ignore[operator]
+    (loss - args.entropy_coef * entropy + args.effort_coef * squared_mean).backward()
     limit = args.max_grad_norm or float("inf")
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=True)
     if not norm.isfinite():
-        link.dropped()
+        reporter.dropped()
         return
     ensure_shared_grads(model, shared_model)
     optimizer.step()
-    if args.algo == "ppo":  # its next minibatch comes before the loop's next copy
-        model.pull(shared_model)
+    terms = terms | {"entropy": entropy, "effort": squared_mean, "grad_norm": norm}
     metrics = {name: value.item() for name, value in terms.items()}
-    link.update(metrics | {"grad_norm": norm.item(), "lr": optimizer.param_groups[0]["lr"]})
+    reporter.update(metrics | {"lr": optimizer.param_groups[0]["lr"]})

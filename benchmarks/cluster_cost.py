@@ -14,7 +14,7 @@ from common import hardware, seconds
 
 from lrpilot.run.cluster import Cluster
 from lrpilot.run.merger import Merger, drain
-from lrpilot.run.progress import Reporter
+from lrpilot.run.progress import Reporter, SharedProgress
 from lrpilot.run.settings import resolve
 from main import build_model
 
@@ -25,13 +25,13 @@ def measure(rank, folder, options):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     args, _ = resolve({"architecture": "mlp", "workers": options.workers, "gpu_ids": (-1,)})
-    link = Reporter.alone(args)
-    merger = Merger(Cluster(rank, 2), build_model(args), link.board, args.sync_interval)
+    reporter = Reporter(SharedProgress(args))
+    merger = Merger(Cluster(rank, 2), build_model(args), reporter.progress, args.sync_interval)
     for i in range(options.records):
-        link.episode({"reward": i / 7, "length": 20, "val_loss": i / 9, "train_loss": i / 11})
+        reporter.episode({"reward": i / 7, "length": 20, "val_loss": i / 9, "train_loss": i / 11})
 
     def merge():
-        merger.outgoing.put(link.outbox)
+        merger.outgoing.put(reporter.outbox)
         merger.merge()
         drain(merger.incoming)
 
@@ -44,7 +44,7 @@ def measure(rank, folder, options):
     times = [seconds(merge) for _ in range(ROUNDS)]
     dist.destroy_process_group()
     if rank == 0:
-        report(options, *sizes, len(pickle.dumps(link.outbox)), times, args.sync_interval)
+        report(options, *sizes, len(pickle.dumps(reporter.outbox)), times, args.sync_interval)
 
 
 def report(options, weights, table, records, times, pause):
@@ -66,7 +66,7 @@ def report(options, weights, table, records, times, pause):
     )
     print(f"  each sends {sent:,.0f} bytes a round; the leader receives {leader:,.0f}")
     print(f"  a round: {hops} hops, {1e3 * total:.0f} ms, then a pause of {1e3 * pause:.0f} ms")
-    print(f"  the leader's link: {8 * leader / (total + pause) / 1e6:.0f} Mbit/s")
+    print(f"  the leader's reporter: {8 * leader / (total + pause) / 1e6:.0f} Mbit/s")
 
 
 def main():
@@ -74,7 +74,7 @@ def main():
     parser.add_argument("--machines", type=int, default=64)
     parser.add_argument("--workers", type=int, default=16, help="on each machine")
     parser.add_argument("--records", type=int, default=16, help="from each machine in a round")
-    parser.add_argument("--gbits", type=float, default=10, help="assumed speed of a link")
+    parser.add_argument("--gbits", type=float, default=10, help="assumed speed of a reporter")
     parser.add_argument("--latency-us", type=float, default=100, help="assumed time of a hop")
     options = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback

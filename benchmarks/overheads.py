@@ -13,7 +13,7 @@ from lrpilot import PilotLR, checkpoint, param_groups
 from lrpilot.control.rules import Rule
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import TaskOptions
-from lrpilot.run.progress import Reporter
+from lrpilot.run.progress import Reporter, SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore
 from lrpilot.tasks.making import find_device, make_task
@@ -40,17 +40,17 @@ def worker_share(device, episodes):
     args, _ = resolve(
         {"workers": 1, "gpu_ids": (gpu,), "max_episodes": episodes, "controls": "all"}
     )
-    model, link, trainee, features = build_model(args), Reporter.alone(args), [], []
+    model, reporter, trainee, features = build_model(args), Reporter(SharedProgress(args)), [], []
     restore(checkpoint.load(checkpoint.SHIPPED), model, [])
     (optimizer,) = build_optimizers(args, model)
-    _receiver, link.pipe = torch.multiprocessing.Pipe(duplex=False)
+    _receiver, reporter.pipe = torch.multiprocessing.Pipe(duplex=False)
     with (
         timed(EpisodeBatch, "__init__", trainee),
         timed(EpisodeBatch, "reset", trainee),
         timed(EpisodeBatch, "step", trainee),
         timed(Rule, "observe", features),
     ):
-        total = seconds(lambda: train(0, args, model, optimizer, link))
+        total = seconds(lambda: train(0, args, model, optimizer, reporter))
     return (total - sum(trainee) + sum(features)) / total
 
 

@@ -2,14 +2,13 @@
 
 import importlib
 import os
-import runpy
 import sys
-from pathlib import Path
 
 from lrpilot import __version__
 from lrpilot.errors import UserError, exit_on_user_error
+from lrpilot.launch import top_level
 
-_SCRIPTS = {"train": "main.py", "test": "test.py"}
+_SCRIPTS = {"train": "main", "test": "test"}
 _MODULES = {
     "compare": "lrpilot.commands.compare.command",
     "report": "lrpilot.commands.report",
@@ -26,19 +25,11 @@ _USAGE = """usage: lrpilot COMMAND [options]
 `lrpilot COMMAND --help` lists a command's options."""
 
 
-def _run_script(name: str) -> None:
-    """A wheel carries the trainer inside the package; a checkout has it beside the package."""
-    package = Path(__file__).parent
-    folder = package / "_trainer" if (package / "_trainer").is_dir() else package.parent
-    sys.path.insert(0, str(folder))
-    runpy.run_path(str(folder / name), run_name="__main__")
-
-
 def _dispatch() -> None:
     command = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     os.environ["LRPILOT_COMMAND"] = f"lrpilot {command}"
     if command in _SCRIPTS:
-        _run_script(_SCRIPTS[command])
+        sys.exit(top_level(_SCRIPTS[command]).main())
     elif command in _MODULES:
         importlib.import_module(_MODULES[command]).main()
     elif command in ("-h", "--help", "--version"):

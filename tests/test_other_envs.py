@@ -10,7 +10,7 @@ from support import settings
 from environment import create_env, create_vector_env
 from lrpilot import checkpoint
 from lrpilot.errors import UserError
-from lrpilot.run.progress import Reporter
+from lrpilot.run.progress import Reporter, SharedProgress
 from lrpilot.run.settings import inherited, resolve
 from lrpilot.run.state import snapshot
 from main import build_model, build_optimizers
@@ -50,15 +50,15 @@ gymnasium.register("Spot-v0", Spot)
 def test_it_learns_from_pixels_with_several_choices_and_the_checkpoint_acts_alike(tmp_path):
     given = {"num_envs": 16, "num_steps": 4, "max_episodes": 2000, "lr": 3e-3, "hidden_size": 16}
     args = settings(env="Spot-v0", model="CONV", stack_frames=2, **given)
-    model, link, env = (
+    model, reporter, env = (
         build_model(args),
-        Reporter.alone(args),
+        Reporter(SharedProgress(args)),
         create_vector_env(args.env, args, 20),
     )
     assert model.actor.spec.image == [6, 8, 8]
     assert evaluate(model.actor, env, range(100))["reward_mean"] < 0.7
-    train(0, args, model, build_optimizers(args, model)[0], link)
-    checkpoint.save(snapshot(args, model, [], link.board), tmp_path / "c.dat")
+    train(0, args, model, build_optimizers(args, model)[0], reporter)
+    checkpoint.save(snapshot(args, model, [], reporter.progress), tmp_path / "c.dat")
     state = checkpoint.load(tmp_path / "c.dat")
     assert inherited(state, {})["stack_frames"] == 2
     checkpoint.check_fits((actor := checkpoint.actor_of(state)).spec, env, "c.dat")

@@ -13,12 +13,12 @@ from environment import create_env, create_vector_env
 from lrpilot.errors import UserError
 from lrpilot.rl.losses import a3c_terms, ppo_terms
 from lrpilot.rl.returns import discounted_returns, gae, group_advantages
-from lrpilot.run.progress import Reporter
+from lrpilot.run.progress import Reporter, SharedProgress
 from main import build_model, build_optimizers
 from model import A3C_CONV, A3C_MLP
 from player_util import Agent
 from test import evaluate
-from train import estimate, train
+from train import Worker, train, update_on_rollout
 
 
 def random_steps(seed, steps=9, count=4):
@@ -94,7 +94,7 @@ def test_replay_gives_the_outputs_that_were_acted_on(kind):
     assert sum(episode["reward"] for episode in episodes) + player.returns.sum() == steps
 
 
-def test_a_time_limit_bootstraps_and_rewards_are_clipped():
+def test_a_time_limit_bootstraps_and_rewards_are_clipped(monkeypatch):
     args = settings(env="Pendulum-v1", gamma=0.5, rew_clip=0.01)
     model = build_model(args)
     player = Agent(model.actor, create_vector_env(args.env, args, 1), np.random.default_rng(0))
@@ -102,8 +102,11 @@ def test_a_time_limit_bootstraps_and_rewards_are_clipped():
     rollout = player.collect(203)
     assert rollout.truncated[199]
     assert not rollout.valid[200]
-    values = torch.arange(204.0)[:, None]
-    assert float(estimate(args, model, rollout, values)[1][199]) == pytest.approx(-0.01 + 0.5 * 200)
+    model.critic.register_forward_hook(lambda *_: torch.arange(204.0)[:, None, None])
+    targets = []
+    monkeypatch.setattr("train.descend", lambda *arguments: targets.append(arguments[-1]))
+    update_on_rollout(Worker(args, model, model, None, Reporter(None), None), rollout)
+    assert float(targets[0][199]) == pytest.approx(-0.01 + 0.5 * 200, rel=1e-6)
 
 
 def test_the_noise_floor_and_the_bounds():
@@ -151,12 +154,12 @@ def learn(name, tested_on=None, **given):
     defaults = {"num_envs": 8, "num_steps": 6, "max_episodes": 2500, "lr": 5e-3, "hidden_size": 16}
     args = settings(env=f"Recall{name}-v0", **(defaults | given))
     model = build_model(args)
-    link = Reporter.alone(args)
-    train(0, args, model, build_optimizers(args, model)[0], link)
+    reporter = Reporter(SharedProgress(args))
+    train(0, args, model, build_optimizers(args, model)[0], reporter)
     model.actor.refresh()
     env = create_vector_env(f"Recall{tested_on or name}-v0", args, 20)
     score = evaluate(model.actor, env, range(200))["reward_mean"]
-    return score, link.board.totals()
+    return score, reporter.progress.totals()
 
 
 @pytest.mark.parametrize(

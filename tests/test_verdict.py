@@ -24,7 +24,7 @@ from lrpilot.errors import UserError
 from lrpilot.run import verdict
 from lrpilot.run.cluster import Cluster
 from lrpilot.run.plan import Plan, plan_run
-from lrpilot.run.progress import Reporter
+from lrpilot.run.progress import Reporter, SharedProgress
 from lrpilot.run.settings import inherited, resolve
 from lrpilot.run.start import load_start, take_over_files
 from main import build_model
@@ -120,18 +120,18 @@ def test_only_a_whole_interval_counts(trained, outcome):
 def test_the_time_left_counts_what_is_under_way_and_what_is_kept_for_the_verdict(monkeypatch):
     now = [100.0]
     monkeypatch.setattr("time.monotonic", lambda: now[0])
-    link = Reporter.alone(settings(max_episodes=4, max_time=100))
-    link.board.beats[0] = 200
-    link.beat()
-    assert link.board.beats[0] == 200  # the allowance for starting lasts until a decision
+    reporter = Reporter(SharedProgress(settings(max_episodes=4, max_time=100)))
+    reporter.progress.beats[0] = 200
+    reporter.beat()
+    assert reporter.progress.beats[0] == 200  # the allowance for starting lasts until a decision
     for share in (0.0, 0.25, 0.5):
-        link.decided(share)
+        reporter.decided(share)
         now[0] += 5
-    link.beat()
-    assert link.board.beats[0] == now[0]
-    assert link.board.training_left(1) == pytest.approx(3.5 * 20)
-    link.board.reserve(70)
-    assert (link.board.training_left(1), link.board.progress) == (15, 0.5)
+    reporter.beat()
+    assert reporter.progress.beats[0] == now[0]
+    assert reporter.progress.training_left(1) == pytest.approx(3.5 * 20)
+    reporter.progress.reserve(70)
+    assert (reporter.progress.training_left(1), reporter.progress.share_used) == (15, 0.5)
 
 
 def test_a_flag_that_is_given_wins_over_what_is_inherited():
@@ -144,10 +144,13 @@ def test_a_flag_that_is_given_wins_over_what_is_inherited():
 
 
 def test_controls_are_all_for_a_new_run_and_the_checkpoints_own_on_load(folder):
-    assert (planned().args.controls, planned().args.noise) == ("all", "held")
+    assert (planned().args.controls, planned().args.learner) == ("all", "held")
     assert (planned().args.steps, planned(max_time=9).args.steps) == (60, None)
     checkpoint.save(checkpoint.load(ROOT / "tests/files/pilot-format-2.dat"), folder / LATEST)
-    assert (planned(load=True).args.controls, planned(load=True).args.noise) == ("level", "fresh")
+    assert (planned(load=True).args.controls, planned(load=True).args.learner) == (
+        "level",
+        "groups",
+    )
     lively_checkpoint(folder / LATEST, "LRPilot-v0", controls="all")
     assert "checkpoint has all" in planned(load=True, controls="level").problems[0]
 
@@ -174,11 +177,11 @@ def test_nothing_goes_before_its_replacement_and_a_damaged_best_is_set_aside(fol
     state = checkpoint.load(lively_checkpoint(folder / LATEST, "LRPilot-v0"))
     (folder / BEST).write_bytes(b"PK damaged")
     (blocked := folder / "trained_models/.LRPilot-v0.dat.part").mkdir()  # now no save succeeds
-    board = Reporter.alone(settings()).board
+    progress = SharedProgress(settings())
     with pytest.raises(UserError, match="earlier file is intact"):
-        take_over_files(settings(overwrite=True), state, board)
+        take_over_files(settings(overwrite=True), state, progress)
     blocked.rmdir()
-    (note,) = take_over_files(settings(load=True), state, board)
+    (note,) = take_over_files(settings(load=True), state, progress)
     assert f"set aside as {BEST}.damaged" in note
     assert (folder / f"{BEST}.damaged").read_bytes() == b"PK damaged"
 

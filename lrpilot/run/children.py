@@ -40,7 +40,7 @@ class Child:
 
 
 def _child_main(
-    target: Callable[..., None], arguments: tuple, link: Reporter, settings: tuple, group: int
+    target: Callable[..., None], arguments: tuple, reporter: Reporter, settings: tuple, group: int
 ) -> None:
     become_child(*settings)
     try:
@@ -49,12 +49,14 @@ def _child_main(
         os._exit(1)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may still print
     try:
-        target(*arguments, link=link)
+        target(*arguments, reporter=reporter)
     except BaseException as error:
-        assert link.pipe is not None
+        assert reporter.pipe is not None
         with contextlib.suppress(OSError):
-            link.flush()
-            link.pipe.send(str(error) if isinstance(error, UserError) else traceback.format_exc())
+            reporter.flush()
+            reporter.pipe.send(
+                str(error) if isinstance(error, UserError) else traceback.format_exc()
+            )
         sys.exit(1)
 
 
@@ -70,9 +72,9 @@ class Children:
     """They are not daemons, so that an environment may start processes of its own."""
 
     def __init__(
-        self, board: SharedProgress, threads: int, max_restarts: int, hang_timeout: float
+        self, progress: SharedProgress, threads: int, max_restarts: int, hang_timeout: float
     ) -> None:
-        self.board, self.threads = board, threads
+        self.progress, self.threads = progress, threads
         self.max_restarts, self.hang_timeout = max_restarts, hang_timeout
         self.running: list[Child] = []
         self.gave_up, self.polled = False, time.monotonic()
@@ -80,11 +82,11 @@ class Children:
     def start(self, child: Child) -> None:
         context, settings = forking_context(), (self.threads, dict(os.environ))
         child.pipe, sender = context.Pipe(duplex=False)
-        link = Reporter(self.board, child.slot, child.rank, sender)
+        reporter = Reporter(self.progress, child.slot, child.rank, sender)
         child.guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
-        arguments = (child.target, child.arguments, link, settings, child.guard.pid)
+        arguments = (child.target, child.arguments, reporter, settings, child.guard.pid)
         child.process = context.Process(target=_child_main, args=arguments, name=child.title)
-        child.cause, self.board.beats[child.slot] = None, time.monotonic() + _STARTUP_SECONDS
+        child.cause, self.progress.beats[child.slot] = None, time.monotonic() + _STARTUP_SECONDS
         child.process.start()
         sender.close()
         self.running.append(child)
@@ -95,10 +97,10 @@ class Children:
         wait(pipes + [child.process.sentinel for child in self.running], timeout)
         now, records = time.monotonic(), []
         if now - self.polled > timeout + 5:  # the parent was held up, so its children were too
-            self.board.beats[:] = self.board.beats.clip(min=now)
+            self.progress.beats[:] = self.progress.beats.clip(min=now)
         self.polled = now
         for child in list(self.running):
-            if child.cause is None and now - self.board.beats[child.slot] > self.hang_timeout:
+            if child.cause is None and now - self.progress.beats[child.slot] > self.hang_timeout:
                 child.cause = f"it hung: no decision for {self.hang_timeout:g} s (--hang-timeout)"
             if child.cause is not None:  # after a crash, it may wait for its own threads for ever
                 child.process.kill()
@@ -108,7 +110,7 @@ class Children:
             records += self._receive(child)
             if exitcode is not None:
                 self._forget(child)
-                early = self.board.phase == Phase.RUN and not self.board.exhausted
+                early = self.progress.phase == Phase.RUN and not self.progress.exhausted
                 if (exitcode != 0 or early) and wanted(child):
                     records.append(self._recover(child, child.cause or _describe(exitcode)))
         return records
@@ -153,7 +155,7 @@ class Children:
             outcome = f"Restarted it ({len(child.failures)} of {self.max_restarts})."
         separator = "\n" if "\n" in cause else ". "
         message = f"{child.title} failed: {cause.rstrip('.')}{separator}{outcome}"
-        return self.board.stamp("event", {"rank": child.rank, "message": message})
+        return self.progress.stamp("event", {"rank": child.rank, "message": message})
 
     def kill(self, which: Callable[[Child], bool] = lambda child: True) -> None:
         for child in filter(which, list(self.running)):

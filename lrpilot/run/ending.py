@@ -22,7 +22,7 @@ Tend = Callable[[str, float | None], bool]
 
 class Ending:
     def __init__(self, args: Settings, journal: Journal, start: dict[str, Any]) -> None:
-        self.args, self.journal, self.board, self.start = args, journal, journal.board, start
+        self.args, self.journal, self.progress, self.start = args, journal, journal.progress, start
         self.has_verdict = args.env in ENV_IDS and args.verdict_seeds != 0
         self.judges = args.workers if args.gpu_of(None) < 0 else min(args.workers, 2)
         self.outcome: str | None = None
@@ -30,28 +30,28 @@ class Ending:
     @property
     def result(self) -> Path | None:
         """The best checkpoint if it is this command's work, else the latest if that is."""
-        if not self.board.has_learned or self.outcome == "diverged":
+        if not self.progress.has_learned or self.outcome == "diverged":
             return None
         return self.args.best_path if self.journal.saved_best else self.args.latest_path
 
     def plan(self) -> tuple[int, float]:
         """The verdict's seeds, and the seconds that it and the final test will take."""
         args = self.args
-        if args.env not in ENV_IDS or not (pace := self.board.pace):
+        if args.env not in ENV_IDS or not (pace := self.progress.pace):
             return args.verdict_seeds or verdict.FEWEST_SEEDS, 0.0
         alone = pace / math.sqrt(args.num_envs)  # an episode gains from company, but is not free
         by_time = (args.max_time or math.inf) * args.workers / alone
         if (episodes := min(by_time, args.max_episodes or math.inf)) == math.inf:
-            episodes = self.board.spent()["episodes"]
+            episodes = self.progress.spent()["episodes"]
         seeds = args.verdict_seeds or verdict.seeds_for(episodes)
-        tests = args.test_episodes * (1 + (args.load and self.board.best_score is None))
+        tests = args.test_episodes * (1 + (args.load and self.progress.best_score is None))
         rounds = math.ceil((3 * seeds - 2) / self.judges) if self.has_verdict else 0
         return seeds, _SLACK_SECONDS + 1.1 * alone * (tests + rounds)
 
     def hold(self, children: Children, tend: Tend) -> None:
         if self.journal.diverged == self.journal.episodes > 0:
             self._conclude(verdict.no_result("diverged", f"Every episode diverged. {DIVERGING}"))
-        elif not self.board.has_learned:
+        elif not self.progress.has_learned:
             cure = "Give it a larger budget" + ", or fewer --steps" * self.has_verdict
             message = f"Nothing was trained: the run ended before its first update. {cure}."
             self._conclude(verdict.no_result("untrained", message))
@@ -67,13 +67,13 @@ class Ending:
                 self.journal.say(f"The verdict failed: {type(error).__name__}: {error}", "red")
 
     def _final_test(self, children: Children, tend: Tend, end: float | None) -> None:
-        self.board.phase = Phase.FINAL_TEST
+        self.progress.phase = Phase.FINAL_TEST
         while children.running and tend("final test", end):
             pass
 
     def _contest(self, children: Children, tend: Tend) -> None:
         args, (seeds, seconds), now = self.args, self.plan(), time.monotonic()
-        limit = now + (args.max_time or math.inf) - self.board.spent()["seconds"] - 1
+        limit = now + (args.max_time or math.inf) - self.progress.spent()["seconds"] - 1
         with JobPool(self.judges) as pool:
             contest = verdict.Contest(args, pool, checkpoint.actor_of(self.start), seeds)
             self._final_test(children, tend, end := now + seconds - _SLACK_SECONDS)
@@ -91,6 +91,6 @@ class Ending:
     def _conclude(self, record: dict[str, Any]) -> None:
         self.outcome = record["outcome"]
         if self.args.env in ENV_IDS:
-            self.journal.write([self.board.stamp("verdict", record)])
+            self.journal.write([self.progress.stamp("verdict", record)])
         else:
             self.journal.say(record["message"], "yellow")

@@ -29,9 +29,9 @@ class Journal:
     """A machine that does not lead only prints. A file that cannot be written stops nothing."""
 
     def __init__(
-        self, args: Settings, board: SharedProgress, config: dict[str, Any], writes: bool
+        self, args: Settings, progress: SharedProgress, config: dict[str, Any], writes: bool
     ) -> None:
-        self.args, self.board, self.writes = args, board, writes
+        self.args, self.progress, self.writes = args, progress, writes
         self.line, self.failing = StatusLine(), set[Path]()
         self.last_test: dict[str, Any] = {}
         self.val_loss: float | None = None
@@ -99,10 +99,11 @@ class Journal:
 
     def show_progress(self, stage: str | None = None, left: float | None = None) -> None:
         """`stage` names what follows the training. `left` counts to the command's end."""
-        board, spent = self.board, self.board.spent()
-        under_way = board.under_way[:-1].mean()
-        count = f"{board.totals()['episodes']} episodes" + f", {under_way:.0%} of the next" * bool(
-            under_way
+        progress, spent = self.progress, self.progress.spent()
+        under_way = progress.under_way[:-1].mean()
+        count = (
+            f"{progress.totals()['episodes']} episodes"
+            + f", {under_way:.0%} of the next" * bool(under_way)
         )
         parts = [
             (stage or count, "cyan"),
@@ -112,13 +113,13 @@ class Journal:
                 else f"{clock(max(left, 1))} left",
                 "yellow",
             ),
-            (f"{board.totals()['updates']} updates", None),
+            (f"{progress.totals()['updates']} updates", None),
         ]
         if not stage:
             parts.append((f"{3600 * spent['episodes'] / spent['seconds']:,.0f} episodes/h", None))
-        if self.last_test and board.best_score is not None:
+        if self.last_test and progress.best_score is not None:
             score = self.last_test["reward_mean"]
-            parts.append((f"test {score:.4g} (best {board.best_score:.4g})", "green"))
+            parts.append((f"test {score:.4g} (best {progress.best_score:.4g})", "green"))
         if self.val_loss is not None:
             parts.append((f"final val loss {self.val_loss:.3f}", "magenta"))
         self.line.show(parts)

@@ -42,6 +42,16 @@ def _gpu_count() -> int:
     return torch.cuda.device_count()  # opens no context
 
 
+def use_device(gpu_id: int) -> str:
+    """Make a GPU this process's own before anything can open a context on GPU 0."""
+    import torch
+
+    if gpu_id < 0:
+        return "cpu"
+    torch.cuda.set_device(gpu_id)
+    return f"cuda:{gpu_id}"
+
+
 def default_gpu_ids() -> tuple[int, ...]:
     return (0,) if _gpu_count() else (-1,)
 

@@ -23,14 +23,14 @@ class Merger(threading.Thread):
     """
 
     def __init__(
-        self, cluster: Cluster, model: torch.nn.Module, board: SharedProgress, pause: float
+        self, cluster: Cluster, model: torch.nn.Module, progress: SharedProgress, pause: float
     ) -> None:
         super().__init__(daemon=True)
-        self.cluster, self.board, self.pause = cluster, board, pause
+        self.cluster, self.progress, self.pause = cluster, progress, pause
         self.parameters = list(model.parameters())
         self.stats = [m.rows.numpy() for m in model.modules() if isinstance(m, RunningStats)]
         self.anchor = self._weights()
-        self.loaded = [table[0].copy() for table in (board.counts, *self.stats)]
+        self.loaded = [table[0].copy() for table in (progress.counts, *self.stats)]
         self.merged_updates = 0.0
         self.outgoing, self.incoming = queue.SimpleQueue[Any](), queue.SimpleQueue[Any]()
         self.wants_stop = self.stopped = False  # the run's votes
@@ -50,7 +50,7 @@ class Merger(threading.Thread):
     def merge(self) -> bool:
         """One round. Returns whether it was the last."""
         votes = [self.wants_stop, self.stopped]
-        counts = self.board.counts[1:].sum(axis=0)
+        counts = self.progress.counts[1:].sum(axis=0)
         updates = counts[COUNTS.index("updates")]
         weight, self.merged_updates = updates - self.merged_updates, updates
         move = self._weights() - self.anchor
@@ -64,7 +64,7 @@ class Merger(threading.Thread):
         dist.all_gather(list(table), torch.from_numpy(np.concatenate(own)))
         all_votes, *parts = np.split(table.numpy(), np.cumsum([len(x) for x in own[:-1]]), axis=1)
         others = [np.delete(part, self.cluster.rank, axis=0) for part in parts]
-        self.board.counts[0] = self.loaded[0] + others[0].sum(axis=0)
+        self.progress.counts[0] = self.loaded[0] + others[0].sum(axis=0)
         for rows, loaded, theirs in zip(self.stats, self.loaded[1:], others[1:], strict=True):
             rows[0] = pool(np.concatenate([loaded[None], theirs.reshape(-1, *loaded.shape)]))
         self.others_stop, last = bool(all_votes[:, 0].any()), bool(all_votes[:, 1].all())

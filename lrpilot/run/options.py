@@ -86,25 +86,19 @@ class Learning:
     group_size: int = option(
         None,
         "LRPilot-v0: whole episodes of one seed that are compared in an update; 1 uses --num-steps "
-        "(default: --num-envs if above 1, else 2 with held noise and 4 with fresh)",
+        "(default: --num-envs if above 1, else 2 with all controls and 4 without)",
         up_to(4096),
-    )
-    noise: str = option(
-        None,
-        "exploration that is held for an episode, or fresh at each decision "
-        "(default: held for whole episodes with all controls)",
-        choices=("held", "fresh"),
     )
     explore: tuple[str, ...] = option(
         EXPLORED,
-        "what held noise moves, and so what is learned",
+        "with all controls: what the noise moves, and so what is learned",
         (lambda names: set(names) <= set(EXPLORED), "among " + ", ".join(EXPLORED)),
         nargs="+",
     )
     num_steps: int = option(None, "steps in a rollout (default: whole episodes / 32)", up_to(10**6))
     lr: float = option(
         None,
-        "the controller's rate (default: 1e-3; 1e-4 when fine-tuning or with held noise)",
+        "the controller's rate (default: 1e-3; 1e-4 when fine-tuning or with all controls)",
         POSITIVE,
     )
     curve_lr: float = option(
@@ -122,14 +116,14 @@ class Learning:
     effort_coef: float = option(
         None,
         "weight of the squared mean of a continuous action "
-        "(default: 0.01 / 0.001; 0.5 with held noise)",
+        "(default: 0.01 / 0.001; 0.5 with all controls)",
         NOT_NEGATIVE,
     )
     value_coef: float = option(0.5, "weight of the value loss", NOT_NEGATIVE)
     rew_clip: float = option(0.0, "learn from rewards clipped to +/- this; 0 is off", NOT_NEGATIVE)
     max_grad_norm: float = option(
         None,
-        "clip gradients to this norm; 0 is off (default: 0.5; 0 with held noise)",
+        "clip gradients to this norm; 0 is off (default: 0.5; 0 with all controls)",
         NOT_NEGATIVE,
     )
     optimizer: str = option("Adam", "the controller's optimizer", choices=("Adam", "RMSprop"))
@@ -137,7 +131,7 @@ class Learning:
     amsgrad: bool = option(False, "Adam's AMSGrad variant")
     betas: tuple[float, float] = option(
         None,
-        "Adam's betas (default: 0.9 0.999; 0.3 0.99 with held noise)",
+        "Adam's betas (default: 0.9 0.999; 0.3 0.99 with all controls)",
         (lambda pair: len(pair) == 2 and all(0 <= b < 1 for b in pair), "two numbers in [0, 1)"),
         nargs="+",
     )

@@ -8,26 +8,15 @@ import enum
 import math
 import time
 from collections import defaultdict
-from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import torch
 
 from lrpilot.run.settings import Settings
 
 COUNTS = ("episodes", "updates", "steps", "dropped")
-(
-    _PHASE,
-    _BEST,
-    _BEGAN,
-    _SECONDS,
-    _FIRST_EPISODE,
-    _EPISODES,
-    _EARLIER_SECONDS,
-    _RESERVE,
-    _FIRST_UPDATES,
-) = range(9)
-_HEADER = 9
+_PHASE, _BEST, _RESERVE = range(3)
 _FLUSH_SECONDS = 0.5
 
 
@@ -41,38 +30,39 @@ class Phase(enum.IntEnum):
 class SharedProgress:
     """Row 0 of `counts` is what was loaded or came from other machines; row 1 + i is worker i's."""
 
-    def __init__(self, args: Settings, began: float | None = None) -> None:
-        self.workers = args.workers
-        cells = (args.workers + 1) * (len(COUNTS) + 3) + _HEADER
-        self.memory = torch.zeros(cells, dtype=torch.float64).share_memory_()
-        self._map()
-        self.best_score = None
-        self.cells[[_BEGAN, _SECONDS]] = began or time.monotonic(), args.max_time or math.inf
-        self.cells[_EPISODES] = args.max_episodes or math.inf
+    def __init__(self, args: Settings, began: float = 0.0, phase: Phase = Phase.RUN) -> None:
+        self.began, self.workers = began or time.monotonic(), args.workers
+        self.max_seconds, self.max_episodes = (
+            args.max_time or math.inf,
+            args.max_episodes or math.inf,
+        )
+        self.first_episode, self.first_update, self.earlier_seconds = 0, 0, 0.0
+        self.memory = torch.zeros(args.workers + 2, len(COUNTS) + 3).double().share_memory_()
+        self.__setstate__({})
+        self.phase, self.best_score = phase, None
 
-    def _map(self) -> None:
-        self.cells = self.memory.numpy()
-        rows = self.cells[_HEADER:].reshape(self.workers + 1, -1)
+    def __getstate__(self) -> dict[str, Any]:
+        """A NumPy view would travel as a copy."""
+        return {key: value for key, value in vars(self).items() if type(value) is not np.ndarray}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.cells, rows = self.memory.numpy()[0], self.memory.numpy()[1:]
         self.counts = rows[:, : len(COUNTS)]
         # By slot, the test process's last: its latest sign of life, how much it has played of the
         # episodes that it is in, and the seconds that those take.
         self.beats, self.under_way, self.paces = rows[:, len(COUNTS) :].T
 
-    def __getstate__(self) -> tuple[int, torch.Tensor]:
-        return self.workers, self.memory
-
-    def __setstate__(self, state: tuple[int, torch.Tensor]) -> None:
-        self.workers, self.memory = state
-        self._map()
-
     def resume(self, state: dict[str, Any], same_budget: bool) -> None:
-        """Go on from a checkpoint's counts, and after a restart by torchrun from its budget too."""
+        """Before any child starts: go on from a checkpoint's counts, and maybe from its budget."""
         self.counts[0] = [state.get(name, 0) for name in COUNTS]
         spent = state["spent"] if same_budget else {"episodes": 0, "seconds": 0.0}
-        self.cells[_FIRST_EPISODE] = state["episodes"] - spent["episodes"]
-        self.cells[_FIRST_UPDATES] = state["updates"]
-        self.cells[_BEGAN] -= spent["seconds"]
-        self.cells[_EARLIER_SECONDS] = state.get("seconds", 0.0) - spent["seconds"]
+        self.first_episode, self.first_update = (
+            state["episodes"] - spent["episodes"],
+            state["updates"],
+        )
+        self.began -= spent["seconds"]
+        self.earlier_seconds = state.get("seconds", 0.0) - spent["seconds"]
 
     def totals(self) -> dict[str, int]:
         return dict(zip(COUNTS, map(int, self.counts.sum(axis=0)), strict=True))
@@ -80,34 +70,31 @@ class SharedProgress:
     @property
     def has_learned(self) -> bool:
         """Whether this command has changed the weights."""
-        return self.totals()["updates"] > self.cells[_FIRST_UPDATES]
+        return self.totals()["updates"] > self.first_update
 
     def spent(self) -> dict[str, Any]:
         """What counts against the budgets."""
-        episodes = int(self.counts[:, 0].sum() - self.cells[_FIRST_EPISODE])
-        return {"episodes": episodes, "seconds": time.monotonic() - float(self.cells[_BEGAN])}
+        episodes = int(self.counts[:, 0].sum()) - self.first_episode
+        return {"episodes": episodes, "seconds": time.monotonic() - self.began}
 
     @property
     def seconds(self) -> float:
         """Over all the resumes of the run."""
-        return self.spent()["seconds"] + float(self.cells[_EARLIER_SECONDS])
+        return self.spent()["seconds"] + self.earlier_seconds
 
     @property
-    def progress(self) -> float:
+    def share_used(self) -> float:
         """The share that is used of whichever budget runs out first."""
         return self._used(self.cells[_RESERVE])
 
     @property
     def exhausted(self) -> bool:
-        """Whether a budget is spent, reserve and all. Unlike `progress`, this never goes back."""
+        """Whether a budget is spent, reserve and all. Unlike a share, this never goes back."""
         return self._used(0.0) >= 1
 
     def _used(self, reserve: float) -> float:
-        spent, cells = self.spent(), self.cells
-        seconds = max(cells[_SECONDS] - reserve, 1e-9)
-        return min(
-            1.0, float(max(spent["episodes"] / cells[_EPISODES], spent["seconds"] / seconds))
-        )
+        spent, seconds = self.spent(), max(self.max_seconds - float(reserve), 1e-9)
+        return min(1.0, max(spent["episodes"] / self.max_episodes, spent["seconds"] / seconds))
 
     def reserve(self, seconds: float) -> None:
         """Keep this much of the time budget for what follows the training."""
@@ -121,10 +108,10 @@ class SharedProgress:
 
     def training_left(self, at_once: int) -> float | None:
         """Seconds, if they can be told. `at_once` is the number of a worker's environments."""
-        spent, cells = self.spent(), self.cells
-        left = cells[_SECONDS] - cells[_RESERVE] - spent["seconds"]
+        spent = self.spent()
+        left = self.max_seconds - self.cells[_RESERVE] - spent["seconds"]
         if self.pace:
-            rounds = (cells[_EPISODES] - spent["episodes"]) / at_once - self.under_way[:-1].sum()
+            rounds = (self.max_episodes - spent["episodes"]) / at_once - self.under_way[:-1].sum()
             left = min(left, rounds * self.pace / self.workers)
         return max(float(left), 0.0) if math.isfinite(left) else None
 
@@ -153,63 +140,54 @@ class Reporter:
     """A child's end. `slot` is its place on this machine; `rank` is its name in the whole run."""
 
     def __init__(
-        self, board: SharedProgress, slot: int, rank: int | None, pipe: Connection | None
+        self, progress: SharedProgress, slot: int = 0, rank: int | None = 0, pipe: Any = None
     ) -> None:
-        self.board, self.slot, self.rank, self.pipe = board, slot, rank, pipe
+        self.progress, self.slot, self.rank, self.pipe = progress, slot, rank, pipe
         self.outbox: list[dict[str, Any]] = []
         self.metrics: dict[str, list[float]] = defaultdict(list)
         self.flushed, self.drops = time.monotonic(), 0
         self.began: float | None = None  # when its first decision had been made
         self.played = self.share = 0.0
 
-    @classmethod
-    def alone(cls, args: Settings, phase: Phase = Phase.RUN) -> "Reporter":
-        board = SharedProgress(args)
-        board.phase = phase
-        return cls(board, 0, 0, None)
-
     def beat(self) -> Phase:
         """Show that this process is alive, and learn what is wanted of it."""
-        now, beats = time.monotonic(), self.board.beats
+        now, beats = time.monotonic(), self.progress.beats
         # Until the first decision, the parent's allowance for starting stands.
         beats[self.slot] = max(now, beats[self.slot]) if self.began is None else now
         if (self.outbox or self.metrics) and now - self.flushed > _FLUSH_SECONDS:
             self.flush()
-        return self.board.phase
+        return self.progress.phase
 
     def decided(self, share: float) -> None:
         """`share` is how much of the current episodes has been played; 0 where that is unknown."""
         now = time.monotonic()
         if self.began is None:
-            self.began = self.board.beats[self.slot] = now
+            self.began = self.progress.beats[self.slot] = now
         else:
             self.played += share - self.share if share >= self.share else share
-        self.share = self.board.under_way[self.slot] = share % 1
+        self.share = self.progress.under_way[self.slot] = share % 1
         if self.played > 0.1:
-            self.board.paces[self.slot] = (now - self.began) / self.played
+            self.progress.paces[self.slot] = (now - self.began) / self.played
 
     def keep_training(self) -> bool:
-        return self.beat() == Phase.RUN and not self.board.exhausted
+        return self.beat() == Phase.RUN and not self.progress.exhausted
 
-    def _count(self, name: str, amount: int = 1) -> None:
-        self.board.counts[1 + self.slot, COUNTS.index(name)] += amount
+    def count(self, name: str, amount: int = 1) -> None:
+        self.progress.counts[1 + self.slot, COUNTS.index(name)] += amount
 
     def episode(self, record: dict[str, float]) -> None:
-        self._count("episodes")
-        self.outbox.append(self.board.stamp("episode", {"rank": self.rank, **record}))
-
-    def rollout(self, steps: int) -> None:
-        self._count("steps", steps)
+        self.count("episodes")
+        self.outbox.append(self.progress.stamp("episode", {"rank": self.rank, **record}))
 
     def update(self, metrics: dict[str, float]) -> None:
-        self._count("updates")
+        self.count("updates")
         for name, value in metrics.items():
             self.metrics[name].append(value)
 
     def dropped(self) -> None:
-        self._count("dropped")
+        self.count("dropped")
         self.drops += 1
-        if self.drops.bit_count() == 1:  # the 1st, 2nd, 4th...: a flood would hide everything else
+        if self.drops.bitcount() == 1:  # the 1st, 2nd, 4th...: a flood would hide everything else
             self.event(
                 f"Train Agent: {self.rank} dropped an update whose gradient was not finite "
                 f"({self.drops} so far). Look for NaN in the observations or rewards."
@@ -219,13 +197,13 @@ class Reporter:
         self.send("event", {"rank": self.rank, "message": message})
 
     def send(self, kind: str, values: dict[str, Any]) -> None:
-        self.outbox.append(self.board.stamp(kind, values))
+        self.outbox.append(self.progress.stamp(kind, values))
         self.flush()
 
     def flush(self) -> None:
         if self.metrics:
             means = {name: sum(values) / len(values) for name, values in self.metrics.items()}
-            self.outbox.append(self.board.stamp("update", {"rank": self.rank, **means}))
+            self.outbox.append(self.progress.stamp("update", {"rank": self.rank, **means}))
         if self.pipe is not None and self.outbox:
             self.pipe.send(self.outbox)
         self.outbox, self.flushed = [], time.monotonic()

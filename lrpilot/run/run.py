@@ -47,22 +47,22 @@ class Run:
     ) -> None:
         self.args = args = dataclasses.replace(plan.args, download=False)  # the parent has done it
         self.model, self.optimizers, self.cluster = model, optimizers, cluster
-        self.board = SharedProgress(args, started)
-        self.origin, self.notes = load_start(plan, model, optimizers, self.board), plan.notes
+        self.progress = SharedProgress(args, started)
+        self.origin, self.notes = load_start(plan, model, optimizers, self.progress), plan.notes
         if not plan.restarted:
             self._drop_spare()
         self.first_rank = sum(cluster.gather(args.workers)[: cluster.rank])
         self.merger = None
         if cluster.size > 1:
             model.load_state_dict(cluster.broadcast(model.state_dict(), cluster.leader))
-            self.merger = Merger(cluster, model, self.board, args.sync_interval)
+            self.merger = Merger(cluster, model, self.progress, args.sync_interval)
         start = self._state(finished=False)
         if cluster.leads:
-            self.notes += take_over_files(args, start, self.board)
-        self.journal = Journal(args, self.board, stored_settings(args), cluster.leads)
+            self.notes += take_over_files(args, start, self.progress)
+        self.journal = Journal(args, self.progress, stored_settings(args), cluster.leads)
         self.ending = Ending(args, self.journal, start)
         threads = threads_each(args.workers) if args.env in ENV_IDS else 1
-        self.children = Children(self.board, threads, args.max_restarts, args.hang_timeout)
+        self.children = Children(self.progress, threads, args.max_restarts, args.hang_timeout)
         self.signal: signal.Signals | None = None
         self.saved_at = time.monotonic()
 
@@ -96,7 +96,7 @@ class Run:
                 self._drop_spare()
             self._say_goodbye(saved)
         finally:
-            self.board.phase = Phase.QUIT
+            self.progress.phase = Phase.QUIT
             self.children.kill()
             self.journal.close()
             if self.merger is not None and self.merger.is_alive():
@@ -111,7 +111,7 @@ class Run:
         args, ranks = self.args, range(self.first_rank, self.first_rank + self.args.workers)
         self.journal.say("\n".join([*self.notes, notices.opening(args, self.origin, ranks)]))
         start = {"resumed": args.load, "settings": stored_settings(args)}
-        self.journal.write([self.board.stamp("start", start)])
+        self.journal.write([self.progress.stamp("start", start)])
         for slot, rank in enumerate(ranks):
             arguments = (rank, args, self.model, self.optimizers[slot % len(self.optimizers)])
             self.children.start(Child(f"Train Agent: {rank}", slot, rank, train, arguments))
@@ -132,13 +132,13 @@ class Run:
         reached = target is not None and score is not None and score >= target
         voted = self.merger is not None and self.merger.others_stop
         hopeless = self.journal.diverged == self.journal.episodes >= _HOPELESS
-        return self._cut_short() or reached or voted or hopeless or self.board.progress >= 1
+        return self._cut_short() or reached or voted or hopeless or self.progress.share_used >= 1
 
     def _tend(self, stage: str | None = None, end: float | None = None) -> bool:
         """See `ending.Tend`."""
 
         def wanted(child: Child) -> bool:
-            needed = self.board.phase == Phase.RUN or not _is_worker(child)
+            needed = self.progress.phase == Phase.RUN or not _is_worker(child)
             return needed and not self._cut_short()
 
         if self.cluster.orphaned:
@@ -152,14 +152,14 @@ class Run:
         left = None if end is None or end < time.monotonic() else end - time.monotonic()
         if stage is None:
             closing = self.ending.plan()[1]
-            self.board.reserve(closing * self.board.has_learned)
-            left = self.board.training_left(self.args.num_envs)
-            left = None if left is None else left + closing * self.board.has_learned
+            self.progress.reserve(closing * self.progress.has_learned)
+            left = self.progress.training_left(self.args.num_envs)
+            left = None if left is None else left + closing * self.progress.has_learned
         self.journal.show_progress(stage, left)
         return not self._cut_short()
 
     def _stop_workers(self) -> None:
-        self.board.phase = Phase.DRAIN
+        self.progress.phase = Phase.DRAIN
         if self.signal is not None:
             self.journal.say(f"Stopping on {self.signal.name}.", "yellow")
         if self.merger is not None and not self._cut_short():  # else the others are to restart
@@ -174,11 +174,11 @@ class Run:
                 self._tend()
             self._tend()
             if self.merger.error is not None:
-                self.journal.write([self.board.stamp("event", {"message": self.merger.error})])
+                self.journal.write([self.progress.stamp("event", {"message": self.merger.error})])
 
     def _state(self, finished: bool) -> dict[str, Any]:
         job = {"unfinished_job": None if finished else self.cluster.job}
-        state = snapshot(self.args, self.model, self.optimizers, self.board)
+        state = snapshot(self.args, self.model, self.optimizers, self.progress)
         return state | job | {"agents": self.cluster.agents}
 
     def _save(self, finished: bool = False) -> bool:
@@ -190,16 +190,16 @@ class Run:
             elif self.cluster.keeps_spare:
                 checkpoint.save(self._state(finished), spare_path(self.args))
         except UserError as error:
-            self.journal.write([self.board.stamp("event", {"message": str(error)})])
+            self.journal.write([self.progress.stamp("event", {"message": str(error)})])
             return not self.cluster.leads
         return True
 
     def _say_goodbye(self, saved: bool) -> None:
-        args, totals, say = self.args, self.board.totals(), self.journal.say
+        args, totals, say = self.args, self.progress.totals(), self.journal.say
         dropped = f" ({totals['dropped']} more dropped as not finite)" if totals["dropped"] else ""
         say(
             f"{totals['episodes']} episodes and {totals['updates']} updates{dropped} in "
-            f"{clock(self.board.seconds)}."
+            f"{clock(self.progress.seconds)}."
         )
         if self.cluster.size > 1:
             say(f"Machine {self.cluster.rank} ends with weights {digest(self.model)}.")

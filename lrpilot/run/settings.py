@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lrpilot.control.formulations import ENV_IDS, FORMULATIONS, PILOT
+from lrpilot.envs import ENV_IDS, PILOT
 from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
 from lrpilot.errors import UserError
-from lrpilot.fields import (
-    failed_checks,
-)
+from lrpilot.fields import failed_checks
 from lrpilot.run.machine import default_gpu_ids, default_num_envs, default_workers
 from lrpilot.run.options import DEFAULT_SECONDS, Files, Invocation, Learning, OtherEnvs
+from lrpilot.run.presets import HELD, preset_for
 from lrpilot.tasks.options import CLASSIFIER_OPTIONS, TaskOptions
 from lrpilot.tasks.user_code import is_local
 
@@ -32,6 +31,10 @@ INHERITED = (
 @dataclass(frozen=True, kw_only=True)
 class Settings(Invocation, Files, Learning, EnvOptions, OtherEnvs):
     """Make one with `resolve`, which fills in the defaults that depend on the environment."""
+
+    @property
+    def learner(self) -> str:
+        return preset_for(vars(self)).learner
 
     def gpu_of(self, rank: int | None) -> int:
         """A worker's GPU, or for None the test process's. Only trainees run on one."""
@@ -72,18 +75,11 @@ class Settings(Invocation, Files, Learning, EnvOptions, OtherEnvs):
 
 def env_keywords(env_id: str, args: Settings) -> dict[str, Any]:
     keywords = {name: getattr(args, name) for name in ENV_KEYWORDS}
-    if args.val_freq is None and not FORMULATIONS[env_id, "level"].rule.observes_validation:
+    if args.val_freq is None and env_id == PILOT:
         keywords["val_freq"] = args.max_steps  # no observation needs it, and the return is the same
     return keywords
 
 
-_HELD = {
-    "group_size": 2,
-    "lr": 1e-4,
-    "effort_coef": 0.5,
-    "max_grad_norm": 0.0,
-    "betas": (0.3, 0.99),
-}
 # Stored settings that a given flag would lose to, or that were only defaults of what it changes.
 _DISPLACED = {
     **dict.fromkeys(CLASSIFIER_OPTIONS, ("family",)),
@@ -93,9 +89,7 @@ _DISPLACED = {
     "task": ("family", "steps"),
     "update_freq": ("family", "steps"),
     "num_envs": ("group_size",),
-    "num_steps": ("noise", *_HELD),
-    "noise": tuple(_HELD),
-    "controls": ("noise", *_HELD),
+    "num_steps": ("group_size",),
     "env": ("controls", "task", "env_kwargs"),
 }
 
@@ -107,6 +101,10 @@ def inherited(state: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         if value != stored.get(key) or key in (*CLASSIFIER_OPTIONS, "update_freq"):
             for displaced in _DISPLACED.get(key, ()):
                 stored.pop(displaced, None)
+    preset = preset_for(stored | given)
+    had_fresh_noise = state["settings"].get("noise") == "fresh"  # format 3 allowed it anywhere
+    if preset != preset_for(state["settings"]) or (preset == HELD and had_fresh_noise):
+        stored = {key: value for key, value in stored.items() if key not in vars(preset)}
     for key in ("env", "architecture", "task"):
         module, is_code, _ = str(stored.get(key)).rpartition(":")
         if is_code and key not in given and not is_local(module):
@@ -143,41 +141,32 @@ def resolve(given: dict[str, Any]) -> tuple[Settings, list[str]]:
     """Complete settings, and all that is wrong. Bad values give way to defaults."""
     failed = failed_checks(Settings(**given))
     args = Settings(**{key: value for key, value in given.items() if key not in failed})
-    defaults = _defaults(args)
-    args = dataclasses.replace(
-        args, **{k: v for k, v in defaults.items() if getattr(args, k) is None}
-    )
+    unset = {key: value for key, value in _defaults(args).items() if getattr(args, key) is None}
+    args = dataclasses.replace(args, **unset)
     return args, [*failed.values(), *_conflicts(args)]
 
 
 def _defaults(args: Settings) -> dict[str, Any]:
-    kind = FORMULATIONS.get((args.env, "level"))
-    gpu_ids = args.gpu_ids or (default_gpu_ids() if kind else (-1,))
-    usual = {"entropy_coef": 0.003, "effort_coef": 0.001, "max_grad_norm": 0.5, "group_size": 1}
-    chosen: dict[str, Any] = usual | {
-        "betas": (0.9, 0.999),
-        "lr": 1e-4 if args.fine_tunes else 1e-3,
-    }
-    chosen |= kind.trainer_defaults if kind else {}
-    grouped = chosen["group_size"] > 1 and args.num_steps is None and args.group_size != 1
-    chosen["noise"] = args.noise or ("held" if grouped and args.controls == "all" else "fresh")
-    chosen |= _HELD if chosen["noise"] == "held" else {}
-    num_envs = 16 if args.algo == "ppo" and not kind else 1
-    if grouped and min(gpu_ids) >= 0 and not (args.group_size or args.task):
-        num_envs = default_num_envs(gpu_ids[0])
-    num_envs = args.num_envs or num_envs
-    if not grouped:
-        chosen |= {"group_size": 1, "num_steps": args.max_steps + 1 if kind else 32}
-    elif num_envs > 1:
-        chosen["group_size"] = num_envs
+    """The learner's preset, and what goes by the machine and by the cost of an episode."""
+    preset, ours = preset_for(vars(args)), args.env in ENV_IDS
+    gpu_ids = args.gpu_ids or (default_gpu_ids() if ours else (-1,))
+    chosen = vars(preset) | ({"lr": HELD.lr} if args.fine_tunes else {})
+    if preset.learner == "rollouts":
+        chosen["num_envs"] = 16 if args.algo == "ppo" and not ours else 1
+        chosen["num_steps"] = args.max_steps + 1 if ours else 32
+    else:
+        stacks = min(gpu_ids) >= 0 and not (args.group_size or args.task)
+        chosen["num_envs"] = count = args.num_envs or (
+            default_num_envs(gpu_ids[0]) if stacks else 1
+        )
+        chosen["group_size"] = count if count > 1 else preset.group_size
     trainee_tests = 32 if args.family else 8 if args.architecture == "mlp" and not args.task else 2
     return chosen | {
         "gpu_ids": gpu_ids,
         "workers": default_workers(gpu_ids),
         "max_time": None if args.max_episodes else DEFAULT_SECONDS,
-        "num_envs": num_envs,
-        "test_interval": None if kind else 5.0,
-        "test_episodes": trainee_tests if kind else 20,
+        "test_interval": None if ours else 5.0,
+        "test_episodes": trainee_tests if ours else 20,
     }
 
 
@@ -192,8 +181,6 @@ def _conflicts(args: Settings) -> list[str]:
         problems.append(f"--group-size is only for {PILOT}; leave it out.")
     elif args.group_size > 1 and args.group_size % args.num_envs:
         problems.append(f"--group-size is {args.group_size}; it must be a multiple of --num-envs.")
-    if args.noise == "held" and (args.controls != "all" or args.group_size < 2):
-        problems.append("--noise held needs --controls all and a --group-size of 2 or more.")
     if args.env not in ENV_IDS and (args.task or args.controls == "all"):
         problems.append(f"--task and --controls are not for --env {args.env}; leave them out.")
     if args.env in ENV_IDS and (

@@ -14,7 +14,7 @@ from lrpilot.run.state import restore, same_test, statistics_for
 
 
 def load_start(
-    plan: Plan, model: Any, optimizers: Sequence[Optimizer], board: SharedProgress
+    plan: Plan, model: Any, optimizers: Sequence[Optimizer], progress: SharedProgress
 ) -> str:
     """Returns the start, in words."""
     args, normaliser = plan.args, model.actor.normaliser
@@ -23,7 +23,7 @@ def load_start(
         return "fine-tuning the shipped controller"
     if plan.loaded is not None and args.load:
         restore(plan.loaded, model, optimizers)
-        board.resume(plan.loaded, same_budget=plan.restarted)
+        progress.resume(plan.loaded, same_budget=plan.restarted)
         return f"resuming after {plan.loaded['episodes']} episodes"
     if plan.loaded is not None:
         try:
@@ -35,7 +35,7 @@ def load_start(
     return "from scratch"
 
 
-def take_over_files(args: Settings, state: dict[str, Any], board: SharedProgress) -> list[str]:
+def take_over_files(args: Settings, state: dict[str, Any], progress: SharedProgress) -> list[str]:
     """Saves `state` as the latest, and only then removes anything. Returns what to tell the user.
 
     The best file, not the latest, knows the best score: it may be the newer of the two.
@@ -47,8 +47,8 @@ def take_over_files(args: Settings, state: dict[str, Any], board: SharedProgress
     except UserError:
         notes.append(f"{source} cannot be read, so the run goes on without its best score.")
     if best is not None and same_test(best, args):
-        board.best_score = best.get("best_score")
-    checkpoint.save(state | {"best_score": board.best_score}, args.latest_path)
+        progress.best_score = best.get("best_score")
+    checkpoint.save(state | {"best_score": progress.best_score}, args.latest_path)
     if notes and in_place:
         notes[0] += f" It is set aside as {source.replace(f'{source}.damaged')}."
     if best is not None and not in_place:

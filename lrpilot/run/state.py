@@ -29,20 +29,20 @@ def stored_settings(args: Settings) -> dict[str, Any]:
 
 
 def snapshot(
-    args: Settings, model: Any, optimizers: Sequence[Optimizer], board: SharedProgress
+    args: Settings, model: Any, optimizers: Sequence[Optimizer], progress: SharedProgress
 ) -> dict[str, Any]:
     """A private copy, taken while the workers go on."""
     settings = stored_settings(args) | {"gamma": discount_for(args, model.actor.discrete)}
     return {
         "format": checkpoint.FORMAT,
-        **board.totals(),
-        "seconds": board.seconds,
-        "best_score": board.best_score,
+        **progress.totals(),
+        "seconds": progress.seconds,
+        "best_score": progress.best_score,
         "settings": settings,
         "actor": model.actor.spec.stored(),
         "model": {name: tensor.clone() for name, tensor in model.state_dict().items()},
         "optimizers": [copy.deepcopy(optimizer.state_dict()) for optimizer in optimizers],
-        "spent": board.spent(),
+        "spent": progress.spent(),
     }
 
 

@@ -6,13 +6,12 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from lrpilot.control.actor import Actor
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import plain_batch, play
 from lrpilot.intervals import mean_and_margin, paired_ratio
 from lrpilot.run.jobs import JobPool
+from lrpilot.run.machine import use_device
 from lrpilot.run.settings import Settings, env_keywords
 
 FIRST_SEED = 2_000_000  # no test that chooses a checkpoint uses these
@@ -33,10 +32,7 @@ def seeds_for(episodes: float) -> int:
 
 @functools.cache
 def _batch(args: Settings, plain: bool) -> EpisodeBatch:
-    device = "cpu" if (gpu := args.gpu_of(None)) < 0 else f"cuda:{gpu}"
-    if gpu >= 0:
-        torch.cuda.set_device(gpu)
-    keywords = env_keywords(args.env, args)
+    device, keywords = use_device(args.gpu_of(None)), env_keywords(args.env, args)
     return plain_batch(device, args) if plain else EpisodeBatch(args.env, 1, device, keywords)
 
 
