@@ -50,15 +50,24 @@ def supervised(model, batch):
     return example_losses(model(batch[0]), batch[1]).mean()
 
 
+@dataclasses.dataclass
+class Shuffled:
+    """Whole batches in a new order at each pass, with a length, as a DataLoader has."""
+
+    columns: tuple
+    batch_size: int
+
+    def __len__(self):
+        return len(self.columns[0]) // self.batch_size
+
+    def __iter__(self):
+        for rows in torch.randperm(len(self.columns[0])).split(self.batch_size)[: len(self)]:
+            yield tuple(column[rows] for column in self.columns)
+
+
 def recipe(name, model, parts, optimizer, batch_size, steps, loss=supervised, kind=Task, **more):
     """`parts` are the columns of the training, validation and test data."""
-    columns, *held_out = parts
-
-    def train():
-        for rows in torch.randperm(len(columns[0])).split(batch_size):
-            if len(rows) == batch_size:
-                yield tuple(column[rows] for column in columns)
-
+    train, held_out = Shuffled(parts[0], batch_size), parts[1:]
     val, test = (list(zip(*(c.split(250) for c in part), strict=True)) for part in held_out)
     return kind(model, train, val, loss, optimizer, steps, test=test, name=name, **more)
 
