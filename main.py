@@ -8,7 +8,6 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from lrpilot.control.rules import LEVEL_FEATURES
 from lrpilot.envs import ENV_IDS, PILOT
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.flags import FlagParser
@@ -32,7 +31,7 @@ def build_model(
     import torch
 
     from environment import create_env
-    from lrpilot.checkpoint import inputs_read
+    from lrpilot.checkpoint import names_for
     from lrpilot.tasks.user_code import trainer_modules_kept
     from model import MODELS
 
@@ -40,12 +39,10 @@ def build_model(
         shape, actions = env.observation_space.shape or (), env.action_space
         if notes is not None and args.env in ENV_IDS:
             notes += [note for task in env.unwrapped.batch.tasks.values() for note in task.notes]  # type: ignore[attr-defined]
-    inputs: Any = shape if len(shape) > 1 else shape[0]
-    if loaded is not None and args.controls == "level":
-        inputs = inputs_read(args.env, inputs, loaded["actor"]["observations"])
+    names = names_for(args.env, args.controls, loaded)
+    inputs = len(names["features"]) if names else shape if len(shape) > 1 else shape[0]
     torch.manual_seed(args.seed)
-    curves_at = len(LEVEL_FEATURES) if args.controls == "all" else None
-    model = MODELS[args.model](inputs, actions, args.hidden_size, args.workers, curves_at)
+    model = MODELS[args.model](inputs, actions, args.hidden_size, args.workers, **names)
     if args.env == PILOT:
         model.actor.set_std(0.27)  # its actions compound, so a little noise explores a long way
     return model.share_memory()
@@ -56,10 +53,10 @@ def build_optimizers(args: Settings, model: ActorCritic) -> list[Optimizer]:
     from shared_optim import SharedAdam, SharedRMSprop
 
     def build() -> Optimizer:
-        # The curves are a few numbers that act directly, so they take far longer steps.
-        rest = dict(model.named_parameters())
-        curves = [rest.pop("actor.curves")] if model.actor.spec.curves_at else []
-        groups: Any = [{"params": part} for part in (list(rest.values()), curves) if part]
+        # The shapes' weights are a few numbers that act directly, so they take far longer steps.
+        direct = model.actor.shape_weights
+        groups: Any = [{"params": [p for p in model.parameters() if p is not direct]}]
+        groups += [] if direct is None else [{"params": [direct]}]
         if args.optimizer == "RMSprop":
             return SharedRMSprop(groups, args.lr, eps=args.opt_eps)
         settings: dict[str, Any] = {"amsgrad": args.amsgrad, "fused": True}

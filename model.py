@@ -40,15 +40,17 @@ class ActorCritic(nn.Module):
         action_space: spaces.Space,
         hidden_size: int = 64,
         writers: int = 1,
-        curves_at: int | None = None,
+        **names: list[str],
     ) -> None:
-        """`num_inputs` is a vector's length, or an image's channels, height and width."""
+        """`num_inputs` is a vector's length, or an image's channels, height and width.
+
+        `names` are the actor's `features` and `controls`, where it has them.
+        """
         super().__init__()
         image = list(num_inputs) if isinstance(num_inputs, Sequence) else None
-        size, shape = int(np.prod(num_inputs)), action_shape(action_space)
-        spec = ActorSpec(
-            self.encoder, size, hidden_size=hidden_size, curves_at=curves_at, image=image, **shape
-        )
+        size = int(np.prod(num_inputs))
+        fields = action_shape(action_space) | names
+        spec = ActorSpec(self.encoder, size, hidden_size=hidden_size, image=image, **fields)
         self.actor = Actor(spec, writers)
         self.critic = mlp_encoder(hidden_size if image else size + hidden_size, hidden_size)
         self.critic.append(nn.Linear(hidden_size, 1))

@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -77,7 +77,7 @@ def train(
 
 
 def set_rates(args: Settings, optimizer: Optimizer, progress: SharedProgress) -> None:
-    """The curves' steps shrink, so that they average more episodes, whenever the run may end."""
+    """The shapes' steps shrink, so that they average more episodes, whenever the run may end."""
     settling = (1 + progress.totals()["updates"] / _SETTLING_UPDATES) ** -0.75
     rates = (args.lr, args.curve_lr * max(settling, _LEAST_SHARE))
     for group, rate in zip(optimizer.param_groups, rates, strict=False):
@@ -118,8 +118,9 @@ def update_on_group(worker: Worker, rollout: Rollout) -> None:
 def start_held(worker: Worker, player: Agent) -> Callable[[], Rollout | None]:
     std = spreads(worker.args.explore)
     player.held = HeldNoise(std, worker.rng)
-    # Adam would move the curves that are not explored at full speed, blind to the reward.
-    worker.model.actor.curves.register_hook(lambda gradient: gradient * (std > 0))
+    # Adam would move the shapes that are not explored at full speed, blind to the reward.
+    weights: Any = worker.model.actor.shape_weights
+    weights.register_hook(lambda gradient: gradient * (std > 0))
     return start_groups(worker, player)
 
 

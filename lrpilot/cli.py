@@ -18,7 +18,7 @@ _USAGE = """usage: lrpilot COMMAND [options]
 
   train    train a controller
   test     evaluate a checkpoint
-  compare  run a controller beside swept schedules
+  compare  set controllers beside the shipped one and a sweep
   report   draw a training run as one HTML page
   export   write one run's rates as a static schedule
 

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from lrpilot.control.formulations import PILOT
+from lrpilot.control.controls import CONTROLS
+from lrpilot.envs import PILOT
 from lrpilot.fields import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, SECONDS, WHOLE, option, up_to
 
 DEFAULT_SECONDS = 290.0
-EXPLORED = ("level", "shape", "roles", "momentum")
+EXPLORED = tuple({part: None for control in CONTROLS.values() for part in control.noise})
 _SWITCH: dict[str, Any] = {"action": "store_true"}
 
 
@@ -102,7 +103,7 @@ class Learning:
         POSITIVE,
     )
     curve_lr: float = option(
-        0.07, "with all controls: the first rate of the actor's curves over time", NOT_NEGATIVE
+        0.07, "with all controls: the first rate of the actor's shapes over time", NOT_NEGATIVE
     )
     anneal_lr: bool = option(False, "lower that rate linearly to 0 over the budget")
     gamma: float = option(

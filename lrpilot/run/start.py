@@ -10,14 +10,14 @@ from lrpilot.errors import UserError
 from lrpilot.run.plan import Plan
 from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import Settings
-from lrpilot.run.state import restore, same_test, statistics_for
+from lrpilot.run.state import restore, same_test
 
 
 def load_start(
     plan: Plan, model: Any, optimizers: Sequence[Optimizer], progress: SharedProgress
 ) -> str:
     """Returns the start, in words."""
-    args, normaliser = plan.args, model.actor.normaliser
+    args = plan.args
     if args.fine_tunes:
         restore(checkpoint.load(checkpoint.shipped_for(args.controls)), model, [])
         return "fine-tuning the shipped controller"
@@ -27,7 +27,7 @@ def load_start(
         return f"resuming after {plan.loaded['episodes']} episodes"
     if plan.loaded is not None:
         try:
-            normaliser.set_extra_state(statistics_for(normaliser, plan.loaded))
+            model.actor.inherit_statistics(checkpoint.actor_of(plan.loaded))
         except ValueError:
             raise UserError(
                 f"{args.load_path} has other observations. Drop --load-rms-data."

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from lrpilot import checkpoint
@@ -52,35 +51,15 @@ def digest(model: Any) -> str:
     return hashlib.sha256(weights).hexdigest()[:12]
 
 
-def statistics_for(normaliser: Any, state: dict[str, Any]) -> torch.Tensor:
-    """The stored observation statistics. Features that have been added since stay unscaled."""
-    stored, size = state["model"]["actor.normaliser._extra_state"], normaliser.rows.shape[2]
-    if checkpoint.inputs_read(state["settings"]["env"], size, stored.shape[1]) != stored.shape[1]:
-        raise ValueError("other observations")
-    unscaled = stored.new_tensor([stored[0, 0], 0, 1])[:, None].expand(3, size - stored.shape[1])
-    return torch.cat([stored, unscaled], dim=1)
-
-
-def _with_all_controls(state: dict[str, Any], model: Any) -> dict[str, torch.Tensor]:
-    """A controller of the level alone, which at first acts just as it did."""
-    weights = model.state_dict()
-    weights["actor.normaliser._extra_state"] = statistics_for(model.actor.normaliser, state)
-    for name, new in model.actor.named_parameters(prefix="actor"):
-        if (old := state["model"].get(name)) is None or name == "actor.noise":
-            continue
-        if name.startswith("actor.encoder") and old.shape != new.shape and model.encoder != "MLP":
-            raise ValueError("only a dense first layer can be widened")
-        weights[name] = torch.zeros_like(new)
-        weights[name][tuple(map(slice, old.shape))] = old
-    return weights
-
-
 def restore(state: dict[str, Any], model: Any, optimizers: Sequence[Optimizer]) -> None:
     """Load into the shared tensors. The flags, not the file, set the optimizers' settings."""
     try:
-        grows = model.actor.spec.curves_at and not state["actor"].get("curves_at")
-        model.load_state_dict(_with_all_controls(state, model) if grows else state["model"])
-        saved = [] if grows else state["optimizers"]
+        older, spec = checkpoint.actor_of(state), model.actor.spec
+        if (older.spec.features, older.spec.controls) != (spec.features, spec.controls):
+            model.actor.inherit(older)  # the critic and the optimizers start anew
+            return
+        model.load_state_dict(state["model"])
+        saved = state["optimizers"]
         for i, optimizer in enumerate(optimizers if saved else []):
             groups = optimizer.state_dict()["param_groups"]
             optimizer.load_state_dict({**saved[i % len(saved)], "param_groups": groups})
