@@ -31,7 +31,7 @@ from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
 from lrpilot.watch import misuse
 from lrpilot.watch.alerts import Alerts
-from lrpilot.watch.groups import GroupWriter, own_momentum, role_of
+from lrpilot.watch.groups import own_momentum, role_of
 from lrpilot.watch.loss_queue import LossQueue
 from lrpilot.watch.ranks import Ranks
 from lrpilot.watch.sensor import Sensor
@@ -40,6 +40,12 @@ from lrpilot.watch.shards import local_part
 __all__ = ["BACK_OFF", "STATE_FORMAT", "PilotLR", "check_state", "controls_of", "rates_of"]
 _IDLE_CALLS = 100
 _DECAY_SHARE = 0.25  # of the steps so far, which is a fifth of the whole run
+
+
+def _mean(loss: Tensor | float) -> Tensor:
+    """A copy in float32, whatever the default type."""
+    value = local_part(loss.detach()) if isinstance(loss, Tensor) else loss
+    return torch.as_tensor(value, dtype=torch.float32).mean()
 
 
 class PilotLR(LRScheduler):
@@ -104,8 +110,8 @@ class PilotLR(LRScheduler):
         self._actor = checkpoints.actor_of(state)
         self._memory = self._actor.initial_state(1)
         self._validate, self._ranks = validate, Ranks(self, process_group)
-        self._sensor = Sensor(optimizer, len(optimizer.param_groups))
-        self._writer, self._queue = GroupWriter(self._sensor.optimizer), LossQueue()
+        self._sensor = Sensor(optimizer)
+        self._writer, self._queue = self._sensor.writer, LossQueue()
         self._check, self._alerts = misuse.LoopCheck(), Alerts()
         self._observed: list[Tensor] = []
         self._validations: list[float] = []
@@ -136,16 +142,16 @@ class PilotLR(LRScheduler):
     def base_lrs(self) -> list[Any]:  # type: ignore[override]
         return self._writer.base_lrs
 
+    @torch.compiler.disable
     def observe(self, loss: Tensor | float) -> None:
         """Hand over a loss where `step` is called for you. Those of one step are averaged."""
-        value = local_part(torch.as_tensor(loss).detach()).to(torch.float32, copy=True)
-        value = value.mean() if value.dim() else value
+        value = _mean(loss)
         rising = all(group.get("maximize") for group in self.optimizer.param_groups)
         self._observed.append(-value if rising else value)
 
     def observe_validation(self, loss: Tensor | float) -> None:
         """While it worsens no decision raises the level, and overfitting lowers it."""
-        value = float(local_part(torch.as_tensor(loss).detach()).float().mean())
+        value = float(_mean(loss))
         self._validations = [*self._validations, value][-VALIDATIONS:]
 
     def replan(self, total_steps: int | None) -> None:
@@ -173,17 +179,20 @@ class PilotLR(LRScheduler):
             self._write_controls()
         return max(0, rule.total_steps - taken)
 
+    @torch.compiler.disable
     def step(self, loss: Tensor | float | None = None, epoch: None = None) -> None:  # type: ignore[override]
         """Does nothing unless the optimizer has taken a step since the last call."""
         if epoch is not None:
             raise UserError(misuse.EPOCH)
         steps = self._sensor.take_steps()
+        if self._sensor.fixes_momentum and getattr(self._driver.rule, "own_momentum", None):
+            self._driver.rule.own_momentum = None  # type: ignore[attr-defined]
         self._idle_calls = 0 if steps else self._idle_calls + 1
         if self._idle_calls == _IDLE_CALLS and not self.last_epoch:
             self._warn(misuse.NO_STEPS)
         if steps:
             self._check.gap(steps, self._driver.rule.total_steps, self.finished)
-            self._check.rates(self._writer.optimizer.param_groups, self._last_lr)
+            self._check.rates(bool(self._writer.changed()))
             if loss is not None:
                 self._check.loss(loss)
                 self.observe(loss)
@@ -260,9 +269,8 @@ class PilotLR(LRScheduler):
             {
                 **driver_state(self._driver),
                 **self._sensor.state(),
+                **self._writer.state(),
                 "asked_steps": self._asked_steps,
-                "base_lrs": list(self.base_lrs),
-                "unit": self._writer.unit,
                 "actor": self._actor.spec.stored(),
                 "weights": dict(self._actor.state_dict()),
                 "memory": torch.stack(self._memory),
@@ -278,7 +286,7 @@ class PilotLR(LRScheduler):
         """A `total_steps` or `max_lr` other than the saved run's holds from here on."""
         state = check_state(state_dict)
         self._driver = driver = driver_from_state(state)
-        self._writer.base_lrs, self._writer.unit = list(state["base_lrs"]), state["unit"]
+        self._writer.load(state)
         self._actor = checkpoints.build_actor(state["actor"], state["weights"])
         self._memory = (state["memory"][0].cpu(), state["memory"][1].cpu())
         self._sensor.load(state)

@@ -13,12 +13,12 @@ from support import ROOT, lively_checkpoint, make
 from torch import nn
 
 from lrpilot import PilotLR, checkpoint
-from lrpilot.commands.compare.runner import evaluate
 from lrpilot.control.rules import warmup_and_decay
 from lrpilot.envs import DISCRETE, ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.scheduler import check_state, rates_of
 from lrpilot.tasks.examples import BatchOrder
+from lrpilot.tasks.tensors import evaluate
 
 
 class Loop:

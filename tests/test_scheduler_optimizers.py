@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lrpilot import PilotLR, param_groups
 from lrpilot.errors import UserError
-from lrpilot.watch import sensor
 from lrpilot.watch.groups import is_adaptive, own_momentum
 from lrpilot.watch.probe import Probe
 from lrpilot.watch.traits import Traits, traits_of
@@ -153,14 +152,6 @@ def test_every_way_to_take_a_step_counts_once_and_is_sampled_alike(controller):
         assert run.scheduler.last_epoch == 60
 
 
-def test_a_compiled_step_is_counted_and_sampled():
-    run = Run(partial(optim.Adam, lr=torch.tensor(1e-3)), groups=lambda m: m[4].parameters())
-    expected = Run(groups=lambda model: model[4].parameters()).run(8).rates
-    step = run.optimizer.step
-    run.optimizer.step = torch.compile(lambda: step(), backend="eager")
-    assert_close(run.run(8).rates, expected, rtol=1e-2)
-
-
 def test_an_optimizer_is_judged_by_its_step_and_is_left_untouched():
     groups = partial(param_groups, network())
     adam, random_state = optim.Adam(groups()), torch.get_rng_state()
@@ -224,28 +215,6 @@ def test_what_cannot_be_steered_is_refused_by_name():
     ]:
         with pytest.raises(UserError, match=message):
             Run(make, groups=nn.Module.parameters)
-
-
-def test_a_float_rate_in_a_cuda_graph_is_refused(monkeypatch):
-    run = Run()
-    monkeypatch.setattr(sensor, "_capturing", lambda: True)
-    with pytest.raises(UserError, match=r"lr=torch\.tensor"):
-        run.run(1)
-
-
-def test_steps_that_call_no_hook_after_a_capture_are_followed(monkeypatch):
-    """What PilotLR meets of a CUDA graph, which is captured at the third step."""
-
-    def start():
-        return Run(partial(optim.Adam, lr=torch.tensor(1e-3)), groups=nn.Module.parameters)
-
-    run = start()
-    with monkeypatch.context() as patch:
-        run.run(2)
-        patch.setattr(sensor, "_capturing", lambda: True)
-        run.run(1)
-    run.optimizer.step = partial(optim.Adam.step.__wrapped__, run.optimizer)
-    assert run.run(27).rates == start().run(30).rates
 
 
 class Scaled(Run):

@@ -1,12 +1,18 @@
 """Reads an optimizer's groups, and writes `Controls` into them."""
 
 import math
+from collections.abc import Container
+from typing import Any
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lrpilot.control.controls import ROLES, Controls
-from lrpilot.watch.traits import Group, Traits, momentum_of, set_momentum, traits_of
+from lrpilot.watch.traits import Group, Traits, momentum_of, traits_of
+
+_holders = WeakIdKeyDictionary()  # of each tensor that is a rate or a momentum, the group's id
 
 
 def is_adaptive(optimizer: Optimizer) -> bool:
@@ -22,51 +28,157 @@ def own_rate(group: Group) -> float:
     return float(group["initial_lr" if "initial_lr" in group else "lr"])
 
 
+def _first_momentum(group: Group) -> float:
+    return group["initial_momentum"] if "initial_momentum" in group else momentum_of(group)
+
+
 def own_momentum(optimizer: Optimizer, traits: Traits | None = None) -> float | None:
     """The momentum to steer from. None without roles, or without one that all groups share."""
     groups = optimizer.param_groups
-    values = {group.get("initial_momentum", momentum_of(group)) for group in groups}
+    values = set(map(_first_momentum, groups))
     if len(values) != 1 or not 0 < min(values) < 1 or not any(map(role_of, groups)):
         return None
     # The rule takes momentum to be summed as in SGD, or averaged as in Adam. With a train mode,
     # as in Schedule-Free, it is neither: it defines the weights that are evaluated.
     traits = traits or traits_of(optimizer)
-    known = traits.sums_momentum != traits.adaptive and "train_mode" not in groups[0]
-    return values.pop() if known else None
+    known = traits.has_momentum and traits.sums_momentum != traits.adaptive
+    return values.pop() if known and "train_mode" not in groups[0] else None
+
+
+def rate_on_host(group: Group) -> float | None:
+    """None for a GPU's, which could not be read without waiting for it."""
+    return float(group["lr"]) if getattr(group["lr"], "is_cpu", True) else None
+
+
+def _typed(value: float) -> bool:
+    """Whether it or its inverse has few digits, as a number that a person wrote has."""
+    return value > 0 and any(
+        math.isclose(each, float(f"{each:.3g}"), rel_tol=2e-7) for each in (value, 1 / value)
+    )
+
+
+def _filled(old: Tensor | float, value: float, holder: Group) -> Tensor | float:
+    """A tensor is updated in place, but groups that were given the same one get one each."""
+    if not isinstance(old, Tensor):
+        return value
+    return (old if _holders.setdefault(old, id(holder)) == id(holder) else old.clone()).fill_(value)
 
 
 class GroupWriter:
-    """The rates that the optimizer was built with only set the ratios between its groups."""
+    """The rates that the optimizer was built with only set the ratios between its groups.
+
+    A rate that is given later, to a group that is added or that began at 0, is read against those
+    too. One that was worked out from a current rate, as in `groups[0]["lr"] / 10`, instead stays
+    that share of the rate that it came from.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer, self.base_lrs = optimizer, list[float]()
-        self.unit = max(map(own_rate, optimizer.param_groups))
+        groups = optimizer.param_groups
+        self.optimizer, self.built = optimizer, len(groups)
+        self.base_lrs = list(map(own_rate, groups))
+        self.unit = max(self.base_lrs)
+        # By a group's position: the role and the base rate that it follows, and its share.
+        self.followers: dict[int, tuple[str | None, float, float]] = {}
+        self.written: list[tuple[Group, float]] = []
+        self.momentum: float | None = None
+        # The groups hold these very tensors, and one that is added must not get a steered value.
+        defaults = getattr(optimizer, "defaults", {})
+        for key in {"lr", "betas", "momentum"} & set(defaults):
+            defaults[key] = tree_map_only(Tensor, Tensor.clone, defaults[key])
+
+    def _place(self, i: int) -> tuple[str | None, float, float]:
+        groups = self.optimizer.param_groups
+        role = role_of(groups[i]) if i < len(groups) else None
+        return self.followers.get(i) or (role, self.base_lrs[i], 1.0)
+
+    def _leader(self, rate: float, changed: Container[int]) -> int | None:
+        """The group from whose current rate `rate` was worked out, if there is one."""
+        current = {j: now for j, (_, now) in enumerate(self.written) if now and j not in changed}
+        if not current or not rate or rate in self.base_lrs[: self.built]:
+            return None
+        for j, now in current.items():
+            # A rate that sits at max_lr is a round number, so any other round one is a share of it.
+            if _typed(rate / now) and (rate <= now or not _typed(rate)):
+                return j
+        # In doubt, as for `lr * 0.9**depth`, it is not taken to outrun all the other groups.
+        absolute = _typed(rate) or max(current.values()) < rate <= self.unit
+        return None if absolute else next(iter(current))
+
+    def _adopt(self, i: int, changed: Container[int]) -> None:
+        rate = float(self.optimizer.param_groups[i]["lr"])
+        self.followers.pop(i, None)
+        if (leader := self._leader(rate, changed)) is not None:
+            role, base, share = self._place(leader)
+            share *= rate / self.written[leader][1]
+            self.followers[i], rate = (role, base, share), base * share
+        self.base_lrs[i : i + 1] = [rate]
+
+    def read_changes(self) -> None:
+        """Takes in the groups that have been added, and the rates that have been given to them."""
+        groups = self.optimizer.param_groups
+        built, added = self.built, range(len(self.base_lrs), len(groups))
+        if len(groups) == built and all(self.base_lrs) and not self.followers:
+            return
+        changed = self.changed()
+        late = all(i >= built or i in self.followers or not self.base_lrs[i] for i in changed)
+        for i in [*changed, *added] if late else added:  # else it is a schedule for them all
+            self._adopt(i, changed)
+
+    def changed(self) -> list[int]:
+        """The groups whose rate somebody else has set. A rate of 0 only pauses its group."""
+        pairs = zip(self.optimizer.param_groups, self.written, strict=False)
+        return [
+            i
+            for i, (group, (same, rate)) in enumerate(pairs)
+            if group is same  # else the optimizer has loaded a state
+            and (now := rate_on_host(group))
+            and not math.isclose(now, rate, rel_tol=1e-2)
+        ]
 
     def rates(self, controls: Controls, most: float = math.inf) -> list[float]:
-        """A group that was added later is measured against the rates the optimizer began with."""
-        groups = self.optimizer.param_groups
-        self.base_lrs += map(own_rate, groups[len(self.base_lrs) :])
-        ratios = [base / self.unit if self.unit else 1.0 for base in self.base_lrs]
-        roles = [role_of(group) for group in groups] + [None] * (len(ratios) - len(groups))
-        pairs = zip(roles, ratios, strict=True)
-        return [min(controls.rate_of(role) * ratio, most) for role, ratio in pairs]
+        rates = []
+        for role, base, share in map(self._place, range(len(self.base_lrs))):
+            rate = controls.rate_of(role) * (base / self.unit if self.unit else 1.0)
+            rates.append(min(share * min(rate, most), most))
+        return rates
 
     def write(self, controls: Controls, most: float = math.inf) -> list[float]:
+        self.read_changes()
         rates = self.rates(controls, most)
-        for group, base, rate in zip(
-            self.optimizer.param_groups, self.base_lrs, rates, strict=False
-        ):
+        self.written = list(zip(self.optimizer.param_groups, rates, strict=False))
+        for (group, rate), base in zip(self.written, self.base_lrs, strict=False):
             group.setdefault("initial_lr", base)
-            if torch.is_tensor(group["lr"]):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+            group["lr"] = _filled(group["lr"], rate, group)
         self.write_momentum(controls.momentum)
         return rates
 
     def write_momentum(self, momentum: float | None) -> None:
-        for group in self.optimizer.param_groups:
-            if momentum is None and "initial_momentum" not in group:
+        """None restores the optimizer's own. A group that came with another is left alone."""
+        groups = self.optimizer.param_groups
+        if momentum is None and "initial_momentum" not in groups[0]:
+            return
+        own = _first_momentum(groups[0])
+        for group in groups:  # all before any is written, since they may share a tensor
+            if "initial_momentum" not in group:
+                given = momentum_of(group)
+                copied = math.isclose(given, self.momentum or own, rel_tol=1e-6)
+                same = copied or math.isclose(given, own, rel_tol=1e-6)
+                group["initial_momentum"] = own if same else given
+        self.momentum = own if momentum is None else momentum
+        for group in groups:
+            if group["initial_momentum"] != own:
                 continue
-            own = group.setdefault("initial_momentum", momentum_of(group))
-            set_momentum(group, own if momentum is None else momentum)
+            if "betas" in group:
+                first, *rest = group["betas"]
+                group["betas"] = (_filled(first, self.momentum, group), *rest)
+            else:
+                group["momentum"] = _filled(group["momentum"], self.momentum, group)
+
+    def state(self) -> dict[str, Any]:
+        self.read_changes()
+        return {"base_lrs": list(self.base_lrs), "unit": self.unit, "followers": {**self.followers}}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.base_lrs, self.unit = list(state["base_lrs"]), state["unit"]
+        self.built, self.followers = state["sampled_groups"], {**state.get("followers", {})}
+        self.written = []

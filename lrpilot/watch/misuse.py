@@ -3,10 +3,8 @@
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
@@ -127,13 +125,7 @@ class LoopCheck:
                 f"called once an epoch. {_EVERY_STEP}"
             )
 
-    def rates(self, groups: Sequence[dict[str, Any]], written: Sequence[float]) -> None:
-        """A rate of 0 freezes a group, which does no harm. A GPU's rate is not read."""
-        changed = any(
-            group["lr"] != 0 and not math.isclose(group["lr"], rate, rel_tol=1e-2)
-            for group, rate in zip(groups, written, strict=False)
-            if not torch.is_tensor(group["lr"]) or group["lr"].is_cpu
-        )
-        self.overwrites = self.overwrites + 1 if changed else 0
-        if self.overwrites > 2:  # loading the optimizer's state changes it once
+    def rates(self, overwritten: bool) -> None:
+        self.overwrites = self.overwrites + 1 if overwritten else 0
+        if self.overwrites > 2:
             raise UserError(OTHER_WRITER)

@@ -93,8 +93,9 @@ class Probe:
     def weights(self) -> Tensor:
         return self._read([tensor.detach() for tensor in self.tensors])
 
-    def gradients(self) -> Tensor:
-        return self._read([tensor.grad for tensor in self.tensors]).detach() * self.live
+    def gradients(self, held: Sequence[Tensor | None] | None = None) -> Tensor:
+        """Those in `grad`, unless others are given."""
+        return self._read(held or [tensor.grad for tensor in self.tensors]).detach() * self.live
 
     def _read(self, tensors: Sequence[Tensor | None]) -> Tensor:
         device = self.tensors[0].device  # the model may have moved since the probe was made

@@ -15,20 +15,23 @@ from torch.optim import Optimizer
 
 from lrpilot.control.rules import Reading
 from lrpilot.errors import UserError
-from lrpilot.watch import misuse
+from lrpilot.watch import compiled, misuse
+from lrpilot.watch.groups import GroupWriter, rate_on_host
 from lrpilot.watch.nesting import innermost
 from lrpilot.watch.probe import Probe
 from lrpilot.watch.sampled import SampledWeights
 from lrpilot.watch.shards import is_sharded, join_shards, local_part
+from lrpilot.watch.traits import Group, stored_momentum
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 _UNHEARD_STEPS = 50
 
 
 class Sensor:
-    def __init__(self, optimizer: Optimizer, groups: int) -> None:
-        """It samples the first `groups` groups: later ones would change what the features mean."""
-        self.optimizer, self.groups = innermost(optimizer), groups
+    def __init__(self, optimizer: Optimizer, groups: int = 0) -> None:
+        """It samples the groups that there are now: later ones would change the features' meaning."""
+        self.optimizer = innermost(optimizer)
+        self.groups, self.writer = len(self.optimizer.param_groups), GroupWriter(self.optimizer)
         # Calls are counted by their first tensor, since DeepSpeed makes one for each group.
         self.calls: Counter[int] = Counter()
         self.key = self.depth = self.carried = self.due = 0
@@ -37,10 +40,14 @@ class Sensor:
         self.after: Tensor | None = None
         self.gradients: Tensor | None = None
         self.sampled: SampledWeights | None = None
-        # A replayed CUDA graph calls no hook. It needs a rate on the GPU, so with one, and until an
-        # eager step is seen, every call of the scheduler is trusted to follow a step.
+        # A replayed CUDA graph calls no hook, so once there is one, a call of the scheduler that
+        # follows no eager step is trusted to follow a replay. One may have been captured before
+        # now: that needs a rate on the GPU, and is ruled out by an eager step that comes first.
         self.rate = self.optimizer.param_groups[0]["lr"]
-        self.blind = torch.is_tensor(self.rate) and self.rate.is_cuda
+        self.may_replay = torch.is_tensor(self.rate) and self.rate.is_cuda
+        self.captured = self.eager = self.fixes_momentum = False
+        self.graph_gradients: list[Tensor | None] = []
+        self.eager_gradients: list[Tensor | None] = []
         if not any(map(is_lazy, self._tensors())):  # else the first step is soon enough
             self._follow().probe.weights()  # sends the indices to the device now, not mid-run
         self._hook()
@@ -48,15 +55,19 @@ class Sensor:
     def _hook(self) -> None:
         me = weakref.ref(self)  # a discarded scheduler must not live on in its optimizer
 
+        @torch.compiler.disable
+        def starting(call: Call, compiling: bool) -> Call | None:
+            return None if (sensor := me()) is None else sensor._starting(*call, compiling)
+
         def before(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-            return None if (sensor := me()) is None else sensor._starting(args, kwargs)
+            return starting((args, kwargs), torch.compiler.is_compiling())
 
         def after(*_: Any) -> None:
             if (sensor := me()) is not None:
                 sensor._stepped()
 
         for handle in (
-            self.optimizer.register_step_pre_hook(torch.compiler.disable(before)),
+            self.optimizer.register_step_pre_hook(before),
             self.optimizer.register_step_post_hook(torch.compiler.disable(after)),
         ):
             weakref.finalize(self, handle.remove)
@@ -84,11 +95,30 @@ class Sensor:
     def network(self) -> list[float]:
         return self._follow().plan.network
 
-    def _starting(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    def _keep_momentum_unless(self, is_seen: Callable[[Any, Group], bool]) -> None:
+        """Steering a momentum that the step cannot see would mislead the controller."""
+        groups = [group for group in self.optimizer.param_groups if "initial_momentum" in group]
+        if not self.fixes_momentum and not all(is_seen(stored_momentum(g), g) for g in groups):
+            self.fixes_momentum = True
+            self.writer.write_momentum(None)
+
+    def _note_graph(self) -> None:
+        self.captured = self.may_replay = True
+        self.graph_gradients, self.eager_gradients = [t.grad for t in self.probe.tensors], []
+        self._keep_momentum_unless(compiled.replays_see)
+
+    def _starting(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], compiling: bool
+    ) -> Call | None:
         if _capturing():
-            if not all(torch.is_tensor(group["lr"]) for group in self.optimizer.param_groups):
+            if not all(compiled.replays_see(g["lr"], g) for g in self.optimizer.param_groups):
                 raise UserError(misuse.RATE_IN_GRAPH)
+            self._note_graph()
             return None
+        if compiling or compiled.compiles_itself(self.optimizer):
+            compiled.use_tensors(self.optimizer)
+            self._keep_momentum_unless(compiled.compiled_step_sees)
+        self.eager, self.may_replay = True, self.captured
         self.depth += 1  # a subclass's step may call its parent's, which has hooks too
         if self.depth == 1:
             self.key = id(next(self._tensors(), None))
@@ -114,8 +144,8 @@ class Sensor:
 
         return wrapped
 
-    def _read_gradients(self) -> None:
-        rows = self.probe.gradients()
+    def _read_gradients(self, gradients: list[Tensor | None] | None = None) -> None:
+        rows = self.probe.gradients(gradients)
         # GradScaler leaves the unscaling to a fused optimizer.
         if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
             rows = rows / torch.as_tensor(scale).to(rows.device)
@@ -130,9 +160,10 @@ class Sensor:
             self.has_gradient = any(_is_nonzero(tensor.grad) for tensor in self._tensors())
 
     def _stepped(self) -> None:
-        self.blind = _capturing()
-        if self.blind or not self.depth:
+        if _capturing() or not self.depth:
             return
+        if self.captured:
+            self.eager_gradients = [tensor.grad for tensor in self.probe.tensors]
         self.depth -= 1
         if self._skipped():
             return
@@ -152,8 +183,7 @@ class Sensor:
         if torch.is_tensor(overflow) and (self.sampling or overflow.is_cpu) and bool(overflow):
             return True
         # torch.distributed.checkpoint makes an optimizer's state by a step at a rate of 0.
-        rates = (group["lr"] for group in self.optimizer.param_groups)
-        return all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates)
+        return all(rate_on_host(group) == 0 for group in self.optimizer.param_groups)
 
     @property
     def steps(self) -> int:
@@ -165,11 +195,17 @@ class Sensor:
         if self.depth and hasattr(self.optimizer, "lrpilot_traits"):
             self.depth = 1  # it may call its scheduler at the end of its own step, before our hook
             self._stepped()
-        steps = max(self.steps, int(self.blind))
-        self.calls.clear()
-        self.carried, self.depth, self.completed, self.sampling = 0, 0, False, False
-        self.heard = True
+        replayed = self.may_replay and not self.eager
+        if replayed and not self.captured and self.optimizer.state:
+            self._note_graph()
+        steps = max(self.steps, int(replayed))
+        self._forget_steps()
         return steps
+
+    def _forget_steps(self) -> None:
+        self.calls.clear()
+        self.carried = self.depth = 0
+        self.completed, self.sampling, self.eager, self.heard = False, False, False, True
 
     def arm(self, armed: int, searching: bool = False) -> None:
         """Sample that one of the coming steps, counted from 1, or with 0 none.
@@ -185,13 +221,19 @@ class Sensor:
 
     @property
     def has_sample(self) -> bool:
-        return self.before is not None and (self.after is not None or self.blind)
+        return self.before is not None and (self.after is not None or self.may_replay)
+
+    def _replayed_gradients(self) -> list[Tensor | None] | None:
+        """An eager step takes `grad` away from the tensors that a graph goes on writing to."""
+        pairs = zip(self.probe.tensors, self.eager_gradients, strict=False)
+        stale = all(tensor.grad is None or tensor.grad is eager for tensor, eager in pairs)
+        return self.graph_gradients if self.eager_gradients and stale else None
 
     def sample(self) -> np.ndarray:
         """See `Reading.sample`. This waits for the device, and for the other shards' ranks."""
         if self.gradients is None:
             self.has_gradient = False
-            self._read_gradients()
+            self._read_gradients(self._replayed_gradients())
         assert self.gradients is not None
         after = self.probe.weights() if self.after is None else self.after
         before = after if self.before is None else self.before
@@ -219,7 +261,7 @@ class Sensor:
 
     def load(self, state: dict[str, Any]) -> None:
         """Formats 1 and 2 hold no choice of weights."""
-        self.take_steps()
+        self._forget_steps()
         self.groups, self.carried = state["sampled_groups"], state["unannounced_steps"]
         groups, choice = self.optimizer.param_groups[: self.groups], state.get("sampled")
         self.sampled = None

@@ -8,7 +8,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lrpilot.watch.nesting import algorithm_of, innermost
@@ -24,61 +24,67 @@ class Traits(NamedTuple):
     adaptive: bool  # the size of its step is independent of the gradient's
     follows_rate: bool  # it takes the size of its step from the group's rate
     sums_momentum: bool  # its step grows as 1 / (1 - momentum)
+    has_momentum: bool = True  # its first beta is one, and not the memory of a gradient's size
+
+
+def stored_momentum(group: Group) -> Tensor | float | None:
+    return group["betas"][0] if "betas" in group else group.get("momentum")
 
 
 def momentum_of(group: Group) -> float:
-    return float((group["betas"][0] if "betas" in group else group.get("momentum")) or 0.0)
+    return float(stored_momentum(group) or 0.0)
 
 
-def set_momentum(group: Group, value: float) -> None:
-    if "betas" not in group:
-        group["momentum"] = value
-    elif torch.is_tensor(group["betas"][0]):
-        group["betas"][0].fill_(value)
-    else:
-        group["betas"] = (value, *group["betas"][1:])
+def _with_momentum(group: Group, value: float) -> Group:
+    return group | (
+        {"betas": (value, *group["betas"][1:])} if "betas" in group else {"momentum": value}
+    )
 
 
 def _on_host(value: Any) -> Any:
-    if type(value) is tuple:
+    if type(value) in (tuple, list):
         return tuple(map(_on_host, value))
     return value.item() if torch.is_tensor(value) and value.numel() == 1 else copy.copy(value)
 
 
-def _step_size(
-    kind: type, settings: Group, sparse: bool, gradient: float = _GRADIENT, last_rate: float = _RATE
-) -> float:
-    """Of the last steps under a constant gradient. ASGD heeds a new rate one step late."""
+def _path(kind: type, settings: Group, sparse: bool, gradients: list[float], rate: float) -> Tensor:
+    """[steps, 8, 8]: how far a twin has gone downhill. `rate` is that of its last steps."""
     noise = torch.randn(2, 8, 8, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
-    weight, pull = nn.Parameter(0.05 * noise[0]), gradient * noise[1].sign()
+    weight, uphill = nn.Parameter(0.05 * noise[0]), noise[1].sign()
     named = inspect.signature(kind).parameters
     twin = kind([weight], **{key: settings[key] for key in settings if key in named})
-    twin.param_groups[0].update(copy.copy(settings))
+    (group,) = twin.param_groups
+    needs_tensor = torch.is_tensor(group.get("lr"))
+    group.update(settings)
     getattr(twin, "train", lambda: None)()
     path = []
-    for step in range(_STEPS):
-        twin.param_groups[0]["lr"] = last_rate if step >= _STEPS - _MEASURED - 1 else _RATE
-        weight.grad = pull.to_sparse(1) if sparse else pull.clone()
+    for step, gradient in enumerate(gradients):
+        now = rate if step >= _STEPS - _MEASURED - 1 else _RATE  # ASGD heeds it one step late
+        group["lr"] = torch.tensor(now, dtype=torch.float32) if needs_tensor else now
+        weight.grad = (gradient * uphill).to_sparse(1) if sparse else gradient * uphill
         twin.step()
-        path.append(weight.detach().clone())
-    return float((path[-1] - path[-1 - _MEASURED]).abs().mean()) / _MEASURED
+        path.append(-uphill * weight.detach())
+    return torch.stack(path)
 
 
 def _measure(kind: type, settings: Group, sparse: bool) -> Traits:
-    usual = _step_size(kind, settings, sparse)
-    exponent = math.log10(usual / _step_size(kind, settings, sparse, gradient=_GRADIENT / 10))
+    def size(group: Group = settings, gradient: float = _GRADIENT, rate: float = _RATE) -> float:
+        """Of the last steps under a constant gradient."""
+        path = _path(kind, group, sparse, [gradient] * _STEPS, rate)
+        return float((path[-1] - path[-1 - _MEASURED]).abs().mean()) / _MEASURED
+
+    usual = size()
+    exponent = math.log10(usual / size(gradient=_GRADIENT / 10))
     adaptive = exponent < 0.65  # SGD has 1, Adadelta 0.8, and Adam with an eps of 1e-3 has 0.5
-    slowed = _step_size(kind, settings, sparse, last_rate=_RATE / 10) < 0.9 * usual
     # Prodigy and its kin multiply the rate by an estimate of their own, which starts near 1e-6.
-    own_scale = adaptive and usual < 2e-5 * _RATE
-    sums = False
-    if momentum_of(settings):
-        sizes = []
-        for momentum in (0.1, 0.55):
-            set_momentum(changed := dict(settings), momentum)
-            sizes.append(_step_size(kind, changed, sparse))
-        sums = sizes[1] > 1.5 * sizes[0]
-    return Traits(adaptive, slowed and not own_scale, sums)
+    follows = size(rate=_RATE / 10) < 0.9 * usual and not (adaptive and usual < 2e-5 * _RATE)
+    if not momentum_of(settings):
+        return Traits(adaptive, follows, False)
+    low, high, usual_momentum = (_with_momentum(settings, value) for value in (0.1, 0.55, 0.9))
+    # A momentum carries the weights on when the gradient turns round and is faint.
+    path = _path(kind, usual_momentum, sparse, [_GRADIENT] * _STEPS + [-_GRADIENT / 100], _RATE)
+    carried = float((path[-1] - path[-2]).mean() * (path[-2] - path[-3]).mean()) >= 0
+    return Traits(adaptive, follows, size(high) > 1.5 * size(low), carried)
 
 
 def traits_of(optimizer: Optimizer) -> Traits:
@@ -103,5 +109,9 @@ def traits_of(optimizer: Optimizer) -> Traits:
             for sparse in (False, True):
                 with contextlib.suppress(Exception):
                     return _measure(kind, settings, sparse)
-    like_sgd = "momentum" in settings and not {"betas", "eps", "ns_steps"} & set(settings)
-    return Traits(not like_sgd, True, like_sgd)
+    named = set(inspect.signature(type(inner)).parameters)
+    # bitsandbytes keeps whatever an optimizer is built with under "betas".
+    packed = "betas" in settings and "betas" not in named and "momentum" in named
+    keys = named if packed else set(settings)
+    like_sgd = "momentum" in keys and not {"betas", "eps", "ns_steps"} & keys
+    return Traits(not like_sgd, True, like_sgd, like_sgd or not packed)
