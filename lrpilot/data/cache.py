@@ -20,7 +20,7 @@ from lrpilot.files import atomic_write
 
 Arrays = dict[str, np.ndarray]
 
-FORMAT = 2  # raise it whenever a reader's result, the shuffle or the layout changes
+FORMAT = 3  # raise it whenever a reader's result, the shuffle or the layout changes
 _ALIGNMENT = 64
 
 
@@ -43,19 +43,16 @@ def stamp_of(paths: Iterable[str | Path]) -> str:
 def cached(identity: str, stamp: str, build: Callable[[], Arrays]) -> Arrays:
     """The arrays of `build()`, which runs only if the entry is missing, stale or damaged."""
     stamp = f"{FORMAT} {stamp}"
-    try:
-        path = cache_dir() / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]}.arrays"
-    except RuntimeError as error:  # a container's user may have no home folder
-        _warn(error)
-        return build()
-    if arrays := _read(path, stamp):
-        return arrays
-
     with ExitStack() as stack:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path = cache_dir() / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]}.arrays"
+            if arrays := _read(path, stamp):
+                return arrays
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if not os.environ.get("LRPILOT_CACHE"):  # our own folder, with whatever lies in it
+                path.parent.chmod(0o700)
             stack.enter_context(FileLock(path.with_suffix(".lock")))
-        except (OSError, NotImplementedError) as error:
+        except (OSError, RuntimeError) as error:  # a container's user may have no home folder
             _warn(error)
             return build()
         if arrays := _read(path, stamp):
@@ -79,6 +76,7 @@ def _warn(error: Exception) -> None:
 def _write(path: Path, stamp: str, arrays: Arrays) -> None:
     layout = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
     with atomic_write(path) as file:
+        Path(file.name).chmod(0o600)  # the source may be private
         file.write(json.dumps({"stamp": stamp, "arrays": layout}).encode() + b"\n")
         for array in arrays.values():
             file.write(bytes(-file.tell() % _ALIGNMENT))

@@ -1,8 +1,8 @@
 """Labels as people store them, turned into class indices."""
 
+import math
 import re
 import unicodedata
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,36 +11,13 @@ from lrpilot.data.text import as_name
 from lrpilot.errors import UserError
 
 
-def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
-    """Whole numbers by value, then text; in the same order on every system and locale."""
-    return tuple(
-        sorted(names, key=lambda n: (0, int(n), n) if _is_whole(n) else (1, n.casefold(), n))
-    )
-
-
-def _is_whole(name: str) -> bool:
-    return bool(re.fullmatch(r"-?[0-9]{1,20}", name))
-
-
-def check_classes(classes: tuple[str, ...], examples: int) -> None:
-    if len(classes) < 2:
-        raise UserError(f"its only class is '{classes[0]}'. Classification needs at least two.")
-    if len(classes) > min(limits.MAX_CLASSES, max(20, examples // 2)):
-        raise UserError(
-            f"it has {len(classes):,} classes for {examples:,} training examples, so its labels "
-            "look like identifiers or measurements. Label each example with one of at most "
-            f"{limits.MAX_CLASSES:,} classes, with at least two examples a class on average."
-        )
-
-
 def encode_labels(
     labels: dict[str, np.ndarray], encoding: str | None = None
 ) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
     """Each part's class indices, and the names of the classes, which "train" defines."""
     coded = {part: _names_and_codes(y, part, encoding) for part, y in labels.items()}
-    classes = sort_classes(set(coded["train"][0]))
-    check_classes(classes, len(labels["train"]))
-    _check_spellings(classes)
+    classes = tuple(sorted(set(coded["train"][0]), key=_place))
+    _check_classes(classes, len(labels["train"]))
     index = {name: i for i, name in enumerate(classes)}
     encoded = {}
     for part, (names, codes) in coded.items():
@@ -53,7 +30,20 @@ def encode_labels(
     return encoded, classes
 
 
-def _check_spellings(classes: tuple[str, ...]) -> None:
+def _place(name: str) -> tuple[float, str, str]:
+    """Whole numbers by value, then text; in the same order on every system and locale."""
+    return int(name) if re.fullmatch(r"-?[0-9]{1,20}", name) else math.inf, name.casefold(), name
+
+
+def _check_classes(classes: tuple[str, ...], examples: int) -> None:
+    if len(classes) < 2:
+        raise UserError(f"its only class is '{classes[0]}'. Classification needs at least two.")
+    if len(classes) > min(limits.MAX_CLASSES, max(20, examples // 2)):
+        raise UserError(
+            f"it has {len(classes):,} classes for {examples:,} training examples, so its labels "
+            "look like identifiers or measurements. Label each example with one of at most "
+            f"{limits.MAX_CLASSES:,} classes, with at least two examples a class on average."
+        )
     seen: dict[str, str] = {}
     for name in classes:
         key = unicodedata.normalize("NFKC", name).rstrip(".,;:") or name

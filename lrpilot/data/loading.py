@@ -2,6 +2,8 @@
 
 import difflib
 import os
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +12,17 @@ from lrpilot.data import mini, named
 from lrpilot.data.archives import ARCHIVE_SUFFIXES
 from lrpilot.data.cache import Arrays, cached, stamp_of
 from lrpilot.data.npz import read_npz
-from lrpilot.data.parts import Corpus, Part, Source, Splits
+from lrpilot.data.parts import Part, Source, Splits
 from lrpilot.data.splitting import moments, shuffle, split
 from lrpilot.data.text import listed
 from lrpilot.data.tree import tree_source
 from lrpilot.errors import UserError
 
 NAMED_DATASETS: tuple[str, ...] = ("fashion-mini", *named.CATALOGUE)
-_TABLES = (".csv", ".tsv")
+_TABLES = (".csv", ".tsv", ".txt")  # the last is Excel's "Unicode text"
 _KINDS = "a folder of images with one sub-folder a class, an .npz or a .csv"
+
+Chosen = str | int | Iterable[str | int] | None
 
 
 def load_splits(
@@ -28,6 +32,8 @@ def load_splits(
     val_size: int | None = None,
     label_column: str | int | None = None,
     encoding: str | None = None,
+    columns: Chosen = None,
+    drop_columns: Chosen = None,
 ) -> Splits:
     """Load a data set, shuffled and split in the same way on every call.
 
@@ -38,7 +44,10 @@ def load_splits(
         val_size: validation examples. By default the data's own validation part, or else a
             fifth of the training data, up to 1,000.
         label_column: the name of a table's label column, or its number from 1.
-        encoding: that of a table, or of class names that are stored as bytes; UTF-8 by default.
+        encoding: that of a table (detected by default), or of class names stored as bytes (UTF-8).
+        columns: a table's features, as names, numbers from 1 or ranges such as "2-5". By default,
+            all but the label and the identifiers.
+        drop_columns: those to leave out, given in the same way.
 
     Raises:
         UserError: the data is missing, damaged, ambiguous or too large.
@@ -52,9 +61,20 @@ def load_splits(
             f"--encoding {encoding!r} is not a text encoding. Give one such as utf-8 or cp1252."
         ) from None
     dataset, column = os.fspath(dataset), None if label_column is None else str(label_column)
+    keep, drop = _words(columns), _words(drop_columns)
+    chosen = {flag: c for flag, c in [("--columns", keep), ("--drop-columns", drop)] if c}
     try:
-        source = _find(dataset, Path(data_dir or "data").expanduser(), download, column, encoding)
-        identity = repr((source.identity, column, encoding))
+        path = Path(dataset).expanduser()
+        if path.suffix.lower() in _TABLES and path.is_file():
+            from lrpilot.data.table import read_table  # only now: nothing else needs chardet
+
+            read = partial(read_table, path, column, encoding, keep, drop)
+            source = Source(str(path.resolve()), stamp_of([path.resolve()]), read)
+        else:
+            source = _find(dataset, Path(data_dir or "data").expanduser(), download, encoding)
+            if idle := ["--label-column"] * (column is not None) + [*chosen]:
+                raise UserError(f"only a table has columns. Leave out {' and '.join(idle)}.")
+        identity = repr((source.identity, column, encoding, *chosen.items()))
         arrays = cached(identity, source.stamp, lambda: _decode(source))
         parts = {
             name: Part(arrays[f"x_{name}"], arrays[f"y_{name}"])
@@ -80,12 +100,13 @@ def load_splits(
     )
 
 
-def _find(
-    dataset: str, data_dir: Path, download: bool, label_column: str | None, encoding: str | None
-) -> Source:
-    suffix = Path(dataset).suffix.lower()  # as it was given: a link's target may have none
-    if label_column is not None and suffix not in _TABLES:
-        raise UserError("only a .csv or a .tsv has columns. Leave out --label-column.")
+def _words(chosen: Chosen) -> list[str]:
+    if isinstance(chosen, Iterable) and not isinstance(chosen, str):
+        return list(map(str, chosen))
+    return [] if chosen is None else [str(chosen)]
+
+
+def _find(dataset: str, data_dir: Path, download: bool, encoding: str | None) -> Source:
     if dataset == "fashion-mini":
         return mini.source()
     if dataset in named.CATALOGUE:
@@ -101,22 +122,14 @@ def _find(
         )
     if path.is_dir():
         return tree_source(path, encoding)
-    if suffix == ".npz":
+    if dataset.lower().endswith(".npz"):  # as it was given: a link's target may have no suffix
         return Source(str(path), stamp_of([path]), lambda: read_npz(path, encoding))
-    if suffix in _TABLES:
-        return Source(str(path), stamp_of([path]), lambda: _table(path, label_column, encoding))
     if dataset.lower().endswith((*ARCHIVE_SUFFIXES, ".gz")):
         raise UserError(
             "unpack this archive and give the path of its content. For a named data set, give "
             "the name, and the archive's folder as --data-dir."
         )
     raise UserError(f"this kind of file cannot be read. Save the data as {_KINDS}.")
-
-
-def _table(path: Path, label_column: str | None, encoding: str | None) -> Corpus:
-    from lrpilot.data.table import read_table  # only now: pandas is slow to import
-
-    return read_table(path, label_column, encoding)
 
 
 def _decode(source: Source) -> Arrays:

@@ -1,21 +1,27 @@
 """Numbers as spreadsheets write them, with a decimal point or a decimal comma."""
 
+import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from lrpilot.errors import UserError
 
+_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
+MISSING = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", *_ERRORS}
+UNITS = "[$€£¥%]"  # a spreadsheet saves a cell as it is shown
+_GAPS = "'\u2019 \xa0\u202f"  # between thousands
+
 
 def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands}'\u2019 \xa0\u202f]\d{{3}})+"
-    return re.compile(
-        rf"[-+\u2212]?(?:(?:{grouped}|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?", re.ASCII
-    )
+    whole = rf"(?:[1-9]\d{{0,2}}(?:[{thousands}{_GAPS}]\d{{3}})+|\d+)"
+    number = rf"(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+    return re.compile(rf"[-+\u2212]?(?:[$€£¥] ?)?{number}(?:[ \xa0]?{UNITS})?")
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _TO_PYTHON = {
-    mark: str.maketrans(mark + "\u2212", ".-", thousands + "'\u2019 \xa0\u202f")
+    mark: str.maketrans(mark + "\u2212", ".-", thousands + _GAPS + UNITS)
     for mark, thousands in [(".", ","), (",", ".")]
 }
 _BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -23,21 +29,21 @@ _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 def parse_number(cell: str, mark: str) -> float | None:
     """The value of a cell in a file whose decimal mark is `mark`, if it has one."""
-    cell = cell.strip()
     if _PATTERNS[mark].fullmatch(cell):
-        return float(cell.translate(_TO_PYTHON[mark]))
+        return float(cell.translate(_TO_PYTHON[mark])) / (100 if cell[-1] == "%" else 1)
     return _BOOLEANS.get(cell.lower())
+
+
+def parse_numbers(cells: list[str], mark: str) -> list[float]:
+    """With NaN for a cell that has no value. Rows of plain numbers take a short cut."""
+    if mark == "." and "_" not in "".join(cells):  # float() takes 3_0 for 30
+        with suppress(ValueError):
+            return list(map(float, cells))
+    return [math.nan if (value := parse_number(c, mark)) is None else value for c in cells]
 
 
 def is_number(cell: str) -> bool:
     return any(parse_number(cell, mark) is not None for mark in _PATTERNS)
-
-
-def whole_numbers(cells: list[str]) -> list[int]:
-    """The numbers among the cells, or none if one of them has a fraction."""
-    values = [parse_number(cell, "," if "," in cell else ".") for cell in cells]
-    numbers = [value for value in values if value is not None]
-    return list(map(int, numbers)) if all(n.is_integer() for n in numbers) else []
 
 
 def decimal_mark(rows: Iterable[tuple[int, list[str]]], columns: list[int], separator: str) -> str:
@@ -53,7 +59,7 @@ def decimal_mark(rows: Iterable[tuple[int, list[str]]], columns: list[int], sepa
                 return "," if point is None else "."
             # Between commas, a point is decimal: no locale groups with points and lists so.
             if point != comma and (separator != "," or "," in cell):
-                doubt = doubt or (line, cell.strip(), point, comma)
+                doubt = doubt or (line, cell, point, comma)
     if doubt:
         raise UserError(
             "'{1}' on line {0} could be {2:g} or {3:g}, and no other number settles it. Save the "

@@ -1,14 +1,13 @@
-"""A delimited text file: row by row to find its layout and its faults, and in bulk by pandas."""
+"""A delimited text file, row by row."""
 
 import csv
+import io
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
-from pathlib import Path
-from typing import TextIO
 
-import pandas as pd
+import chardet
 
 from lrpilot.data.text import decoding
 from lrpilot.errors import UserError
@@ -17,63 +16,45 @@ Row = tuple[int, list[str]]  # a line number, and the cells on it
 
 SAMPLE_ROWS = 200
 _SEPARATORS = "\t;|,"  # the comma loses ties: beside another separator, it is a decimal mark
-_CELLS_A_FRAME = 2**22
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Excel's. A table has few letters to go by, and with cp1250 here, Western "m²" and "£" are misread.
+_CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gbk")
 
 
 class Sheet:
-    """Both views leave out the empty rows, so they count rows alike."""
-
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self.encoding = path, encoding
+    def __init__(self, content: bytes, encoding: str | None) -> None:
+        self.content = content
+        self.encoding = encoding or chardet.detect(
+            content,
+            max_bytes=len(content) + 1,
+            include_encodings=UNICODE + _CODE_PAGES,
+            compat_names=False,
+        ).get("encoding")
+        if not self.encoding:
+            raise UserError("this is not a text file. Save the table as CSV, or give --encoding.")
         self.separator = max(_SEPARATORS, key=self._regularity)
         if self._regularity(self.separator) < 2 <= self._regularity(" "):
             self.separator = " "  # np.savetxt's; a last resort, since names have spaces too
 
     def rows(self, first_line: int = 1, separator: str = "") -> Iterator[Row]:
-        with self._opened(first_line) as file:
-            reader = csv.reader(file, delimiter=separator or self.separator, skipinitialspace=True)
-            line = first_line
+        """Those that are not empty, with their cells stripped."""
+        line, separator = first_line, separator or self.separator
+        with decoding("the file", self.encoding) as codec:
+            file = islice(io.TextIOWrapper(io.BytesIO(self.content), codec), first_line - 1, None)
+            lines = (text.lstrip("\ufeff") for text in file)  # a byte-order mark is not in a cell
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
             try:
                 for cells in reader:
-                    if "\0" in (text := "".join(cells)):
-                        raise UserError(
-                            "this is not a text file, or it is in UTF-16. Save the table as CSV "
-                            "in UTF-8, or give --encoding, such as utf-16-le."
-                        )
+                    text = "".join(cells)
+                    if "\0" in text:
+                        raise UserError(f"line {line} has a NUL. Remove it, or give --encoding.")
+                    if text.partition("\n")[2].count(separator) >= max(1, len(cells) - 1):
+                        raise csv.Error("a cell takes in the rows below it")
                     if text.strip() and not (line == 1 and text.startswith("sep=")):  # Excel's hint
-                        yield line, cells
+                        yield line, list(map(str.strip, cells))
                     line = first_line + reader.line_num
             except csv.Error as error:
                 raise UserError(f"line {line} is not CSV ({error}). Close its quote.") from None
-
-    def frames(self, first_line: int, width: int, text: Iterable[int]) -> Iterator[pd.DataFrame]:
-        """A column holds numbers if all its cells are plain ones, and otherwise stripped text."""
-        with self._opened(first_line) as file:
-            for frame in pd.read_csv(
-                file,
-                sep=self.separator,
-                names=range(width),
-                index_col=False,
-                dtype=dict.fromkeys(text, object),
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                keep_default_na=False,
-                na_values=[""],
-                low_memory=False,
-                chunksize=max(1, _CELLS_A_FRAME // width),
-            ):
-                for i in frame.select_dtypes(exclude="number"):
-                    frame[i] = frame[i].map(lambda c: str(c).strip() or None, na_action="ignore")
-                yield frame.dropna(how="all")
-
-    @contextmanager
-    def _opened(self, first_line: int) -> Iterator[TextIO]:
-        with decoding("the file", self.encoding) as codec, self.path.open(encoding=codec) as file:
-            if file.read(1) != "\ufeff":  # a byte-order mark is no part of the first cell
-                file.seek(0)
-            for _ in range(first_line - 1):
-                file.readline()
-            yield file
 
     def _regularity(self, separator: str) -> int:
         """How many of the first rows this separator cuts into the same number of cells."""

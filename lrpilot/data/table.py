@@ -2,179 +2,159 @@
 
 import math
 import re
-import warnings
-from collections import Counter
-from collections.abc import Iterable
-from itertools import islice
+from array import array
+from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from lrpilot.data import limits
-from lrpilot.data.columns import MNIST_PIXELS
+from lrpilot.data.columns import MNIST_PIXELS, TOTAL, counts_rows, gives_away, named_as_id
 from lrpilot.data.labels import encode_labels
-from lrpilot.data.layout import Layout, find_layout
-from lrpilot.data.numerals import decimal_mark, is_number, parse_number
+from lrpilot.data.layout import Layout
+from lrpilot.data.numerals import (
+    MISSING,
+    UNITS,
+    decimal_mark,
+    is_number,
+    parse_number,
+    parse_numbers,
+)
 from lrpilot.data.parts import Corpus, Part
-from lrpilot.data.sheet import Row, Sheet
+from lrpilot.data.sheet import UNICODE, Sheet
 from lrpilot.data.text import listed
 from lrpilot.errors import UserError
 
-_SUMMARY = re.compile(r"((grand |sub-?)?totals?|sum|mean|average):?", re.IGNORECASE)
-_TOTAL = re.compile(r"(.+ |sub-?)?totals?( .+|:)?", re.IGNORECASE)
-_MISSING = re.compile(r"|NA|N/A|n/a|NaN|nan|NULL|null|\?|#N/A|#[A-Z/0]+[!?]")
-_SPARE_COLUMNS = 64  # room for stray separators at the ends of lines
+_PIXEL = re.compile(r"(pixel|pix|px)[ _]?\d+|\d+x\d+", re.IGNORECASE)
 _FLOAT32_MAX = 2.0**128 - 2.0**103  # from here on, a number rounds to infinity
+_A_TOTAL = "looks like a total or a mean. Remove it, and any like it."
 
 
-def read_table(path: Path, label_column: str | None = None, encoding: str | None = None) -> Corpus:
+def read_table(
+    path: Path, label: str | None, encoding: str | None, keep: Sequence[str], drop: Sequence[str]
+) -> Corpus:
     limits.check_decoded_size(path.stat().st_size)
-    sheet = Sheet(path, encoding)
-    layout = find_layout(sheet, label_column)
-    x, labels, ids = _read_examples(sheet, layout)
-    if stray := _find_stray(x, labels, ids):
-        line, _ = next(islice(sheet.rows(layout.first_line), stray[0], None))
-        raise UserError(f"line {line} {stray[1]}")
+    sheet = Sheet(path.read_bytes(), encoding)
+    layout = Layout(sheet, label, keep, drop)
+    x, labels, lines = _read_examples(sheet, layout)
     encoded, classes = encode_labels({"train": np.array(labels, object)})
+    if stray := _find_stray(x, labels, bool(layout.names)):
+        raise UserError(f"line {lines[stray[0]]} {stray[1]}")
+    if not keep:
+        _check_row_numbers(x, encoded["train"], layout)
+    guessed = not encoding and sheet.encoding not in UNICODE
+    notes = {
+        "Text": guessed and f"read as {sheet.encoding}; if names look wrong, give --encoding",
+        "Label": layout.describe(layout.label),
+        "Features": listed([*map(layout.name, layout.features)]),
+        "Left out, as row numbers or identifiers": layout.describe(*layout.identifiers),
+        "Left out, as empty": listed([n for n in map(layout.name, layout.empty) if type(n) is str]),
+        "Left out, as titles": layout.titles and f"line {listed(layout.titles)}",
+    }
+    part = Part(_as_images(x.astype(np.float32), layout), encoded["train"])
     return Corpus(
-        {"train": Part(_as_images(x, layout), encoded["train"])}, classes, _notes(x, layout)
+        {"train": part}, classes, tuple(f"{k}: {text}" for k, text in notes.items() if text)
     )
 
 
-def _read_examples(sheet: Sheet, layout: Layout) -> tuple[np.ndarray, list[str], np.ndarray]:
-    """Features, labels and identifiers. pandas finds a fault; the rows say on which line."""
-    first, features, label = layout.first_line, layout.features, layout.label
-    mark = decimal_mark(sheet.rows(first), [*features, label], sheet.separator)
-    width = max(layout.width, len(next(sheet.rows(first))[1])) + _SPARE_COLUMNS
-    blank = sorted(set(range(width)) - {label, *features, *layout.identifiers})
-    # With decimal commas, pandas would still read the thousand "1.200" as 1.2.
-    text = [label, *layout.identifiers, *(features if mark == "," else ())]
-    values, ids = bytearray(), []
-    labels: list[str] = []
-    try:
-        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-            for frame in sheet.frames(first, width, text):
-                x = _numbers(frame[features], mark)
-                if not (np.abs(x) < _FLOAT32_MAX).all() or frame[blank].notna().any(axis=None):
-                    raise ValueError("a value is missing or out of place")
-                if frame[layout.width - 1].isna().any():  # an empty identifier, or a short row
-                    rows = islice(sheet.rows(first), len(labels), len(labels) + len(frame))
-                    _check_rows(rows, layout, mark)
-                names = {cell: _label(cell, mark) for cell in frame[label].fillna("").unique()}
-                labels += [names[cell] for cell in frame[label]]
-                values += x.astype(np.float32).tobytes()
-                ids.append(frame[layout.identifiers].to_numpy(object))
-                limits.check_decoded_size(len(values))
-    except UserError:
-        raise
-    except (ValueError, pd.errors.ParserWarning) as error:
-        _check_rows(islice(sheet.rows(first), len(labels), None), layout, mark)
-        reason = str(error).strip()
-        raise UserError(f"it is not a regular table ({reason}). Save it again as CSV.") from None
-    return np.frombuffer(values, np.float32).reshape(len(labels), -1), labels, np.concatenate(ids)
-
-
-def _numbers(frame: pd.DataFrame, mark: str) -> np.ndarray:
-    text = frame.select_dtypes(exclude="number")
-    parsed = text.map(lambda cell: parse_number(cell, mark), na_action="ignore").astype(float)
-    return pd.concat([frame.drop(columns=text.columns), parsed], axis=1)[frame.columns].to_numpy(
-        float
-    )
-
-
-def _label(cell: str, mark: str) -> str:
-    if _MISSING.fullmatch(cell):
-        raise ValueError(f"has no label ({cell!r}). Fill it in, or remove that line.")
-    if "\n" in cell:
-        raise ValueError("runs over several lines. Close the quote that opens there.")
-    value = parse_number(cell, mark)
-    if value is None or cell.isalpha() or abs(value) >= 2**53:
-        return cell
-    if not value.is_integer():
-        raise ValueError(
-            f"holds {cell!r}. A label must be a name or a whole number. Correct that line, or "
-            "choose another column with --label-column."
-        )
-    return str(int(value))
-
-
-def _check_rows(rows: Iterable[Row], layout: Layout, mark: str) -> None:
-    used = {layout.label, *layout.features, *layout.identifiers}
-    for line, row in rows:
-        cells = [cell.strip() for cell in row]
-        if len(cells) < layout.width or any(c for i, c in enumerate(cells) if i not in used):
-            raise UserError(
-                f"line {line} has {len(cells)} cells, which do not match the table's "
-                f"{layout.width} columns. Correct or remove that line."
-            )
-        for i in layout.features:
-            value = parse_number(cells[i], mark)
-            if value is None or abs(value) >= _FLOAT32_MAX:
-                where = f"line {line}, {layout.describe(i)}"
-                if not cells[i]:
-                    raise UserError(f"{where} is empty. Fill it in, or remove that line.")
+def _read_examples(sheet: Sheet, layout: Layout) -> tuple[np.ndarray, list[str], list[int]]:
+    """The features, the label and the line of each row."""
+    features, needed = layout.features, max(layout.label, *layout.features, *layout.identifiers) + 1
+    mark = decimal_mark(sheet.rows(layout.first_line), [*features, layout.label], sheet.separator)
+    values, labels, lines = array("d"), [], []
+    for line, cells in sheet.rows(layout.first_line):
+        row = cells + [""] * (needed - len(cells))
+        numbers = np.array(parse_numbers([row[i] for i in features], mark))
+        label = _class_of(row[layout.label], mark)
+        fits = len(cells) >= needed and not any(cells[layout.width :])
+        if not (fits and label and (np.abs(numbers) < _FLOAT32_MAX).all()):
+            above = np.array(values).reshape(-1, len(features))
+            captioned = any(TOTAL.fullmatch(cell) and cell not in labels for cell in cells)
+            if captioned or (len(above) > 1 and _is_sum(numbers, above.sum(0))):
+                raise UserError(f"line {line} {_A_TOTAL}")
+            if not fits:
                 raise UserError(
-                    f"{where} holds {cells[i][:40]!r}, which is not a float32 number with '{mark}' "
-                    "as its decimal mark. Write a number there, or remove that line or column."
+                    f"the table has {layout.width} columns, and line {line} has {len(cells)}, from "
+                    f"{cells[0][:40]!r} on. Correct or remove that line."
                 )
-        try:
-            _label(cells[layout.label], mark)
-        except ValueError as error:
-            raise UserError(f"line {line}, {layout.describe(layout.label)} {error}") from None
+            i = next(compress(features, ~(np.abs(numbers) < _FLOAT32_MAX)), layout.label)
+            raise UserError(f"line {line}, {layout.describe(i)} {_fault(row[i], i, layout, mark)}")
+        values.frombytes(numbers.tobytes())
+        labels.append(label)
+        lines.append(line)
+        limits.check_decoded_size(4 * len(values))
+    return np.frombuffer(values).reshape(len(labels), -1), labels, lines
 
 
-def _find_stray(x: np.ndarray, labels: list[str], ids: np.ndarray) -> tuple[int, str] | None:
-    """A row that would otherwise pass for an example, and what is wrong with it."""
-    counts, last = Counter(labels), len(labels) - 1
-    lone = [row for row, label in enumerate(labels) if counts[label] == 1]
-    # Among identifiers that are words, "Total Recall" is one more.
-    numbered = [c for c in ids.T.tolist() if is_number(str(c[0])) or is_number(str(c[last // 2]))]
-    captions = [pair for column in numbered for pair in enumerate(column)]
-    captions += [(last, cell) for cell in ids[last] if _SUMMARY.fullmatch(str(cell))]
-    captions += [
-        (row, y) for row, y in enumerate(labels) if counts[y] == 1 or y[:3].lower() == "sub"
-    ]
-    for row, cell in captions:
-        if _TOTAL.fullmatch(str(cell)) or (row == last and _SUMMARY.fullmatch(str(cell))):
-            return row, f"is a summary ({cell!r}). Remove it."
-    # In any language, and with no caption at all, a total is half of its column's sum.
-    half = x.sum(0, np.float64) / 2
-    for row in lone if len(x) > 4 else ():
-        if (np.isclose(x[row], half, rtol=1e-4, atol=0) & (half != 0)).mean() > 0.5:
-            return row, "is a summary (the total of the other lines). Remove it."
-    words = [label for label in counts if not is_number(label)]
-    if words and sum(counts[word] for word in words) <= max(1, len(labels) // 100):
-        return labels.index(words[0]), (
-            f"has the label {words[0]!r}, and nearly all others are numbers. Give it a number, "
-            "or remove that line."
+def _fault(cell: str, column: int, layout: Layout, mark: str) -> str:
+    what = f"holds {cell[:40]!r}" if cell else "is empty"
+    what += " (if it should not, give --encoding)" * (not cell.isascii())
+    if column == layout.label:
+        return f"{what}. Write a class's name or whole number there, or change --label-column."
+    return (
+        f"{what}. Write a float32 number there, with '{mark}' as its decimal mark, or remove that "
+        f"line, or give {layout.dropping(column)}"
+    )
+
+
+def _class_of(cell: str, mark: str) -> str | None:
+    """1.0 and 1 are one class. A gap or a fraction is none."""
+    value = None if cell.isalpha() or re.search(UNITS, cell) else parse_number(cell, mark)
+    if value is None or abs(value) >= 2**53:
+        return None if not cell or cell in MISSING else cell
+    return str(int(value)) if value.is_integer() else None
+
+
+def _check_row_numbers(x: np.ndarray, y: np.ndarray, layout: Layout) -> None:
+    columns = dict(zip(layout.features, x.T, strict=True))
+    suspects = [i for i in columns if named_as_id(str(layout.name(i))) or counts_rows(columns[i])]
+    if leaks := [i for i in suspects if gives_away(columns[i], y)]:
+        rest = layout.dropping(*layout.identifiers) if layout.identifiers or layout.dropped else ""
+        raise UserError(
+            f"{layout.describe(*leaks)} may only number the rows, and the classes come in that "
+            f"order, so it would give the label away. To leave it out, give "
+            f"{layout.dropping(*leaks)}\nIf it is data, give --columns 1-{layout.width} {rest}".strip()
         )
+
+
+def _find_stray(x: np.ndarray, labels: list[str], has_header: bool) -> tuple[int, str] | None:
+    """A row that would otherwise pass for an example, and what is wrong with it."""
+    places: dict[str, list[int]] = {}
+    for row, label in enumerate(labels):
+        places.setdefault(label, []).append(row)
+    words = [label for label in places if not is_number(label)]
+    if not has_header and [w for w in words if len(places[w]) == 1] == labels[:1]:
+        return 0, f"may be a header. If so, give --label-column {labels[0]!r}. If not, add one."
+    # Sums show a total in any language, and leave "Total gastrectomy" a class.
+    x = x[:, :64]
+    before = np.vstack([np.zeros_like(x[:1]), x.cumsum(0)])
+    footer = max((rows[-1] for rows in places.values() if len(rows) > 1), default=len(x))
+    for label, rows in places.items():
+        fewest = 2 if "total" in label.lower() else 3
+        spans = zip([0, *(row + 1 for row in rows)], rows, strict=False)
+        if (
+            all(b - a >= fewest and _is_sum(x[b], before[b] - before[a]) for a, b in spans)
+            or (len(rows) == 1 and len(x) > 4 and _is_sum(x[rows[0]], before[-1] - x[rows[0]]))
+            or (rows[0] > footer and len(rows) == 1 and TOTAL.fullmatch(label))
+        ):
+            return rows[0], _A_TOTAL
+    if words and sum(len(places[word]) for word in words) <= max(1, len(labels) // 100):
+        return places[words[0]][0], f"has the label {words[0]!r} among numbers. Give it a number."
     return None
 
 
+def _is_sum(row: np.ndarray, sums: np.ndarray) -> bool:
+    known = np.isfinite(row) & (sums != 0)
+    return 2 * np.isclose(row, sums, rtol=1e-3, atol=0)[known].sum() > known.sum()
+
+
 def _as_images(x: np.ndarray, layout: Layout) -> np.ndarray:
-    side = math.isqrt(x.shape[1])
-    in_range = x.min() >= 0 and x.max() <= 255
-    pixels = x.astype(np.uint8) if in_range else x
-    is_bytes = in_range and np.array_equal(pixels, x)
-    if (layout.pixels and side**2 == x.shape[1]) or (is_bytes and x.shape[1] == MNIST_PIXELS):
-        return (pixels if is_bytes else x).reshape(-1, 1, side, side)
+    side, names = math.isqrt(x.shape[1]), [str(layout.name(i)) for i in layout.features]
+    if named := side**2 == len(names) > 1 and all(map(_PIXEL.fullmatch, names)):
+        places = [[int(number) for number in re.findall(r"\d+", name)] for name in names]
+        x = x[:, sorted(range(len(names)), key=places.__getitem__)]
+    is_bytes = x.min() >= 0 and x.max() <= 255 and np.array_equal(x.astype(np.uint8), x)
+    if named or (is_bytes and len(names) == MNIST_PIXELS):
+        return (x.astype(np.uint8) if is_bytes else x).reshape(-1, 1, side, side)
     return x
-
-
-def _notes(x: np.ndarray, layout: Layout) -> tuple[str, ...]:
-    def names(columns: Iterable[int]) -> str:
-        return listed([layout.name(i) for i in columns])
-
-    steps = np.flatnonzero(x[-1] - x[0].astype(float) == len(x) - 1)
-    counters = [layout.features[i] for i in steps if (np.diff(x[:, i]) == 1).all()]
-    notes = {
-        "Label": layout.describe(layout.label),
-        "Features": names(layout.features),
-        "Kept as features, though they count the rows": names(counters),
-        "Left out, as row numbers or identifiers": ", ".join(
-            map(layout.describe, layout.identifiers)
-        ),
-        "Left out, as titles": layout.titles and f"line {listed(layout.titles)}",
-    }
-    return tuple(f"{topic}: {text}" for topic, text in notes.items() if text)

@@ -9,7 +9,7 @@ from lrpilot.errors import UserError
 
 @contextmanager
 def decoding(what: str, encoding: str | None) -> Iterator[str]:
-    """The encoding to read `what` in. None is guessed: a wrong one garbles names in silence."""
+    """The encoding to read `what` in."""
     try:
         yield encoding or "utf-8"
     except UnicodeError:

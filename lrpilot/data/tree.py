@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from lrpilot.data import limits
 from lrpilot.data.cache import stamp_of
-from lrpilot.data.labels import check_classes, sort_classes
+from lrpilot.data.labels import encode_labels
 from lrpilot.data.part_names import folder_roles
 from lrpilot.data.parts import Corpus, Part, Source
 from lrpilot.data.text import as_name, listed
@@ -25,10 +26,10 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+_HELD_OUT = {"test", "testing", "val", "validation"}
 _LAYOUT = "Put each image in CLASS/, or in train/CLASS/, val/CLASS/ or test/CLASS/."
 
 Listing = dict[tuple[str, ...], list[str]]  # the images of each folder, by its path from the root
-Labelled = dict[str, list[tuple[int, str]]]  # each part's images, after their labels
 
 
 def tree_source(root: Path, encoding: str | None = None) -> Source:
@@ -56,10 +57,9 @@ def tree_source(root: Path, encoding: str | None = None) -> Source:
 
     def read() -> Corpus:
         try:
-            parts, classes = _labelled(listing, encoding)
+            return _read(_by_part(listing, root.name), int(side), encoding, notes)
         except UserError as error:  # a folder that seems to be there may be the cause
             raise UserError(f"{error} {notes[0]}." if empty else str(error)) from None
-        return Corpus(_decode(parts, int(side)), classes, (*notes, *_doubts(listing)))
 
     return Source(f"{root}\0side {side}", f"{stamp} {notes}", read)
 
@@ -91,47 +91,39 @@ def _walk(
         yield names, images
 
 
-def _labelled(listing: Listing, encoding: str | None) -> tuple[Labelled, tuple[str, ...]]:
-    parts = {part: _by_class(inside, encoding) for part, inside in _by_part(listing).items()}
-    classes = sort_classes(parts["train"])
-    check_classes(classes, sum(map(len, parts["train"].values())))
-    index = {name.casefold(): i for i, name in enumerate(classes)}
-    index |= {name: i for i, name in enumerate(classes)}
-
-    labelled = {}
-    for part, images in parts.items():
-        coded = []
-        for name, files in images.items():
-            if (label := index.get(name, index.get(name.casefold()))) is None:
-                raise UserError(
-                    f"the {part} part has the class '{name}', and the train part does not. "
-                    "Rename or remove that folder."
-                )
-            coded += [(label, file) for file in files]
-        # By label alone: the system's spelling of names must not matter.
-        labelled[part] = sorted(coded, key=lambda pair: pair[0])
-    return labelled, classes
-
-
-def _decode(parts: Labelled, max_side: int) -> dict[str, Part]:
+def _read(found: dict[str, Listing], side: int, encoding: str | None, notes: list[str]) -> Corpus:
     from lrpilot.data.images import decode_images
 
-    paths = [path for pairs in parts.values() for _, path in pairs]
+    files = {part: _by_class(inside, encoding) for part, inside in found.items()}
+    trained = {name for name, _ in files["train"]}
+    spelling = {name.casefold(): name for name in trained}  # test/Cat is train/cat
+    names = {
+        part: np.array([n if n in trained else spelling.get(n.casefold(), n) for n, _ in pairs])
+        for part, pairs in files.items()
+    }
+    labels, classes = encode_labels(names)
+    # By label alone: the system's spelling of names must not matter.
+    paths = [files[part][i][1] for part, y in labels.items() for i in np.argsort(y, kind="stable")]
     if len(paths) >= _NOTICE_FROM:
         print(f"Decoding {len(paths):,} images. Later runs read the cache.", file=sys.stderr)
-    labels = [np.array([label for label, _ in pairs]) for pairs in parts.values()]
-    pieces = np.split(decode_images(paths, max_side), np.cumsum([len(y) for y in labels])[:-1])
-    return dict(zip(parts, map(Part, pieces, labels), strict=True))
+    pieces = np.split(decode_images(paths, side), np.cumsum([*map(len, labels.values())])[:-1])
+    parts = {part: Part(x, np.sort(labels[part])) for part, x in zip(labels, pieces, strict=True)}
+    return Corpus(parts, classes, tuple(notes))
 
 
-def _doubts(listing: Listing) -> Iterator[str]:
-    """Parts under names that we do not know look just like cat/day, cat/night, dog/day..."""
-    tops = _by_top_folder(_by_part(listing)["train"])
-    shared = set.intersection(*({names[:1] for names in top} for top in tops.values())) - {()}
-    if len(shared) > 1:
-        yield (
-            f"Merged, as sub-folders of every class: {listed(sorted(n for (n,) in shared))}. If "
-            f"these are the classes, rename {listed(list(tops))} to train, val or test"
+def _check_classes_are_not_parts(listing: Listing) -> None:
+    """trn/cat, trn/dog, tst/cat and tst/dog look just like cat/day, cat/night, dog/day..."""
+    tops = _by_top_folder(listing)
+    inner = [{"/".join(names).casefold() for names in inside} for inside in tops.values()]
+    repeats = Counter(name for names in inner for name in names)
+    # Beside them, a folder with no sub-folders may be an unlabelled test part.
+    divided = [names for names in inner if len(names) > 1 and "" not in names]
+    doubt = next((n for n in divided if {""} in inner or any(repeats[k] > 1 for k in n)), None)
+    if doubt or _HELD_OUT & {top.lower() for top in tops}:
+        raise UserError(
+            f"its folders {listed(list(tops))} could be classes or parts"
+            + (f", with the classes {listed(sorted(doubt))} inside" if doubt else "")
+            + f". If they are classes, move them all into a folder named train. If not: {_LAYOUT}"
         )
 
 
@@ -142,13 +134,16 @@ def _unwrap(listing: Listing) -> Listing:
     return listing
 
 
-def _by_part(listing: Listing) -> dict[str, Listing]:
-    listing = _unwrap(listing)
+def _by_part(listing: Listing, root: str) -> dict[str, Listing]:
+    path, listing = (root, *next(iter(listing))), _unwrap(listing)
+    holder = path[-1 - len(next(iter(listing)))]  # the last folder that was stepped into
     tops = _by_top_folder(listing)
     roles = folder_roles(tops)
     # A folder of images named "train" beside "bus" and "car" is a class.
     has_classes = any(roles[top] and any(inside) for top, inside in tops.items())
     if not has_classes and not all(roles.values()):
+        if holder.lower() != "train":
+            _check_classes_are_not_parts(listing)
         return {"train": listing}
 
     parts: dict[str, Listing] = {}
@@ -176,12 +171,10 @@ def _by_top_folder(listing: Listing) -> dict[str, Listing]:
     return tops
 
 
-def _by_class(listing: Listing, encoding: str | None) -> dict[str, list[str]]:
-    classes: dict[str, list[str]] = {}
+def _by_class(listing: Listing, encoding: str | None) -> list[tuple[str, str]]:
+    pairs = []
     for name, inside in _by_top_folder(listing).items():
-        if {*folder_roles({names[0] for names in inside if names}).values()} >= {"train", "test"}:
-            raise UserError(f"'{name}' has train and test folders inside it. {_LAYOUT}")
         # A zip from Windows leaves names in its code page, which Python keeps as escaped bytes.
         text = as_name(name.encode(errors="surrogateescape"), encoding)
-        classes.setdefault(text, []).extend(path for paths in inside.values() for path in paths)
-    return classes
+        pairs += [(text, path) for paths in inside.values() for path in paths]
+    return pairs

@@ -1,6 +1,7 @@
 """Data as tensors on the device, and the order in which a trainee meets it."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,10 +86,13 @@ def resident_data(
     device: torch.device,
     label_column: str | None = None,
     encoding: str | None = None,
+    columns: Sequence[str] | None = None,
+    drop_columns: Sequence[str] | None = None,
 ) -> TaskData:
     """A data set on a device. Every environment of the process gets the same copy."""
-    splits = load_splits(dataset, data_dir, download, val_size, label_column, encoding)
-    key = (splits.stamp, dataset, val_size, label_column, encoding, device)
+    reading = (val_size, label_column, encoding, columns, drop_columns)
+    splits = load_splits(dataset, data_dir, download, *reading)
+    key = (splits.stamp, dataset, repr(reading), device)
     _resident[key] = _resident.pop(key) if key in _resident else _placed(splits, device)
     for oldest in list(_resident)[:-_MOST_RESIDENT]:
         del _resident[oldest]

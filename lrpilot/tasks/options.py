@@ -32,7 +32,17 @@ class TaskOptions:
     label_column: str | None = option(
         None, "a table's label column, by name or by number from 1 (default: the evident one)"
     )
-    encoding: str | None = option(None, "of a table's or a label's text (default: UTF-8)")
+    columns: tuple[str, ...] | None = option(
+        None,
+        "a table's features, by name, number or range such as 2-5 (default: all but the label "
+        "and identifiers)",
+        nargs="+",
+        metavar="COLUMN",
+    )
+    drop_columns: tuple[str, ...] | None = option(
+        None, "a table's columns to leave out", nargs="+", metavar="COLUMN"
+    )
+    encoding: str | None = option(None, "of a table's text, such as cp1250 (default: detected)")
     architecture: str = option(
         "resnet18",
         "resnet18, resnet18-cifar, lenet5, mlp, any torchvision classifier, or module:function",

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import warm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lrpilot.data import cache, load_splits, mini, table
+from lrpilot.data import cache, load_splits, loading, mini, table
 from lrpilot.data.splitting import moments, stratified_order
 from lrpilot.errors import UserError
 from lrpilot.files import atomic_write, write_atomically
@@ -165,7 +166,7 @@ def test_the_summary_says_what_was_understood_and_survives_the_cache(tmp_path, m
         "Left out, as row numbers or identifiers: column 1 ('PassengerId')",
         "Left out, as titles: line 1",
     ]
-    monkeypatch.delattr(table, "read_table")
+    monkeypatch.delattr(table, "Sheet")
     assert load_splits(tmp_path / "t.csv", label_column="survived").summary == first.summary
 
 
@@ -179,8 +180,46 @@ def test_each_label_column_and_encoding_has_its_own_cache_entry(tmp_path):
     path.write_bytes(b"a,label\n" + b"".join(b"%d,%c\n" % (i, 0xE9 + i % 2) for i in range(30)))
     assert load_splits(path, encoding="cp1252").classes == ("é", "ê")
     assert load_splits(path, encoding="cp1251").classes == ("й", "к")
-    with pytest.raises(UserError, match="--encoding"):
-        load_splits(path)
+
+
+def test_each_choice_of_columns_has_its_own_cache_entry(tmp_path):
+    path = tmp_path / "Unicode text.txt"
+    path.write_text(
+        "a\tb\tlabel\n" + "".join(f"{i % 3}\t{i % 5}\t{i % 2}\n" for i in range(30)), "utf-16"
+    )
+    for options, features in [
+        ({}, "'a', 'b'"),
+        ({"columns": "a"}, "'a'"),
+        ({"drop_columns": "a"}, "'b'"),
+        ({"columns": [2]}, "'b'"),
+        ({"drop_columns": 2}, "'a'"),
+    ]:
+        assert load_splits(path, **options).summary.endswith(f"Features: {features}")
+
+
+def test_an_entry_of_an_earlier_reader_is_replaced(sorted_table, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "FORMAT", 2)
+        patch.setattr(loading, "read_npz", lambda *_: mini.source().read())
+        assert len(load_splits(sorted_table).classes) == 10
+    assert len(load_splits(sorted_table).classes) == 3
+
+
+@pytest.mark.skipif(os.name != "posix", reason="file modes")
+def test_the_cache_is_private(sorted_table, tmp_path, monkeypatch):
+    monkeypatch.delenv("LRPILOT_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache.cache_dir().mkdir(0o755)
+    load_splits(sorted_table)
+    assert cache.cache_dir().stat().st_mode & 0o777 == 0o700
+    assert {path.stat().st_mode & 0o777 for path in cache.cache_dir().glob("*.arrays")} == {0o600}
+
+
+def test_a_relative_path_stays_relative(sorted_table, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = load_splits("sorted.npz")
+    assert data.name == "sorted.npz"
+    assert str(tmp_path) not in data.summary
 
 
 @pytest.mark.parametrize(
@@ -189,6 +228,7 @@ def test_each_label_column_and_encoding_has_its_own_cache_entry(tmp_path):
         ({"encoding": "klingon"}, "--encoding 'klingon'"),
         ({"encoding": "hex"}, "not a text encoding"),
         ({"label_column": "y"}, "Leave out --label-column"),
+        ({"columns": "a", "drop_columns": "b"}, "Leave out --columns and --drop-columns"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused(sorted_table, options, message):
@@ -211,7 +251,10 @@ def test_an_interrupted_write_leaves_the_earlier_file_and_nothing_else(tmp_path)
 def test_the_default_data_set_loads_no_heavy_library():
     code = (
         "import sys, lrpilot.data; lrpilot.data.load_splits();"
-        "print({'torch', 'torchvision', 'PIL', 'pandas', 'scipy', 'tqdm'} & sys.modules.keys())"
+        "print({'torch', 'torchvision', 'PIL', 'chardet', 'scipy', 'tqdm'} & sys.modules.keys())"
     )
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
+    with warm.cold():
+        output = subprocess.check_output(
+            [sys.executable, "-c", code], cwd=Path(__file__).parents[2]
+        )
     assert output.strip() == b"set()"

@@ -87,11 +87,31 @@ def test_two_parts_are_not_taken_for_classes(tmp_path, train, other, part):
     assert folders_of(getattr(data, part)) == {(2, 0), (3, 1)}
 
 
-def test_classes_that_share_their_sub_folders_stay_classes_and_are_pointed_out(tmp_path):
-    folders = [f"{top}/{name}" for top in ("Airport", "TrainStation") for name in ("day", "night")]
-    data = load_splits(make_tree(tmp_path / "d", *folders))
-    assert data.classes == ("Airport", "TrainStation")
-    assert "sub-folders of every class: 'day', 'night'" in data.summary
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "trn/cat trn/dog tst/cat tst/dog",
+        "trn/cat trn/dog tst/Cat",
+        "trn/cat trn/dog tst",
+        "a/images/cat a/images/dog b/images/cat b/images/dog",
+        "Airport/day Airport/night TrainStation/day TrainStation/night",
+        "cat/train cat/test dog/train dog/test",
+        "cat dog test",
+    ],
+)
+def test_folders_that_could_be_classes_or_parts_are_a_question(tmp_path, folders):
+    with pytest.raises(UserError, match=r"could be classes or parts.* a folder named train"):
+        load_splits(make_tree(tmp_path / "d", *folders.split()))
+    tops = {folder.split("/")[0] for folder in folders.split()}
+    (tmp_path / "e").mkdir()
+    (tmp_path / "d").rename(tmp_path / "e/train")
+    assert {*load_splits(tmp_path / "e").classes} == tops
+    assert {*load_splits(tmp_path / "e/train").classes} == tops
+
+
+def test_classes_may_have_sub_folders_of_their_own(tmp_path):
+    for i, folders in enumerate(["cat/images dog/images", "cat/tom cat/kit dog/rex dog/spot"]):
+        assert load_splits(make_tree(tmp_path / str(i), *folders.split())).classes == ("cat", "dog")
 
 
 def test_what_is_left_out_is_named_even_if_it_came_after_the_cache(tmp_path):
@@ -126,10 +146,10 @@ def test_class_folders_in_a_code_page_need_their_encoding(tmp_path):
         (("a",), "only class is 'a'"),
         (("a", "b", "."), "in no class folder"),
         (("train/a", "train/b", "test"), r"test.my image 0\.PNG is in no class folder"),
-        (("train/a", "train/b", "test/c"), "class 'c'"),
+        (("train/a", "train/b", "test/c"), "label 'c'"),
         (("train/a", "train/b", "extra/a"), "unclear what 'extra' is"),
         (("val/a", "test/a"), "no train folder"),
-        (("a/train", "a/test", "b/train", "b/test"), "'a' has train and test"),
+        (("cat", "cat."), "differ only"),
     ],
 )
 def test_an_unclear_layout_is_refused(tmp_path, folders, message):
