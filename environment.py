@@ -1,6 +1,5 @@
 """From flags to a wrapped environment."""
 
-import ast
 import functools
 from importlib.util import find_spec
 from typing import Any
@@ -12,24 +11,18 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError
+from lrpilot.run.records import literal, scrubbed
 from lrpilot.run.settings import Settings, env_keywords
 from lrpilot.tasks.user_code import load_module
 
 _LARGEST_FLAT_IMAGE = 4096  # values
 
 
-def _literal(text: str) -> Any:
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
-        return text
-
-
 def _make_other(env_id: str, args: Settings, extra: dict[str, Any]) -> gymnasium.Env:
     if ":" in env_id:
         load_module(env_id.partition(":")[0])
     keywords: Any = {
-        key: _literal(text) for key, _, text in (p.partition("=") for p in args.env_kwargs or ())
+        key: literal(text) for key, _, text in (p.partition("=") for p in args.env_kwargs or ())
     }
     atari = env_id.startswith("ALE/") or "NoFrameskip" in env_id
     if atari and not (find_spec("ale_py") and find_spec("cv2")):
@@ -44,7 +37,8 @@ def _make_other(env_id: str, args: Settings, extra: dict[str, Any]) -> gymnasium
         )
     except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
         cure = " Check --env-kwargs." * bool(keywords)
-        raise UserError(f"--env {env_id} cannot be made: {error}{cure}") from error
+        cause = scrubbed(str(error), args.env_kwargs or ())  # Gymnasium quotes every keyword
+        raise UserError(f"--env {env_id} cannot be made: {cause}{cure}") from error
 
 
 def _as_image(env: gymnasium.Env, frames: int) -> gymnasium.Env:

@@ -13,20 +13,21 @@ from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.flags import FlagParser
 from lrpilot.run.processes import forking_context, resume_collecting
 from lrpilot.run.settings import GROUPS, Settings
+from lrpilot.terminal import StatusLine
 
 # torch is imported inside the functions, so that --help answers at once.
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
+    from lrpilot.run.plan import Plan
+    from lrpilot.run.run import Outcome
     from model import ActorCritic
 
 
-def build_model(
-    args: Settings, loaded: dict[str, Any] | None = None, notes: list[str] | None = None
-) -> ActorCritic:
+def build_model(args: Settings, plan: Plan | None = None) -> ActorCritic:
     """Making the environment once, here, also checks the task and prepares its data.
 
-    What was understood of that data is added to `notes`.
+    What was understood of them is noted in the `plan`.
     """
     import torch
 
@@ -37,9 +38,11 @@ def build_model(
 
     with trainer_modules_kept(), create_env(args.env, args) as env:
         shape, actions = env.observation_space.shape or (), env.action_space
-        if notes is not None and args.env in ENV_IDS:
-            notes += [note for task in env.unwrapped.batch.tasks.values() for note in task.notes]  # type: ignore[attr-defined]
-    names = names_for(args.env, args.controls, loaded)
+        if plan is not None and args.env in ENV_IDS:
+            for task in env.unwrapped.batch.tasks.values():  # type: ignore[attr-defined]
+                plan.notes += task.notes
+                plan.objective = task.objective_name
+    names = names_for(args.env, args.controls, plan.loaded if plan and args.load else None)
     inputs = len(names["features"]) if names else shape if len(shape) > 1 else shape[0]
     torch.manual_seed(args.seed)
     model = MODELS[args.model](inputs, actions, args.hidden_size, args.workers, **names)
@@ -65,17 +68,16 @@ def build_optimizers(args: Settings, model: ActorCritic) -> list[Optimizer]:
     return [build() for _ in range(1 if args.shared_optimizer else args.workers)]
 
 
-def main() -> int:
+def launch(given: dict[str, Any], problems: list[str], line: StatusLine | None = None) -> Outcome:
+    """A whole run. `lrpilot.fit` gives a `line` of its own, in place of the terminal's."""
     started = time.monotonic()
-    description = "Train a controller that sets another network's learning rate."
-    given, problems = FlagParser(description, *GROUPS).read()
     if not problems:
         forking_context(heavy=given.get("env", PILOT) in ENV_IDS)
 
     gc.disable()
     from lrpilot.run.cluster import join_cluster
     from lrpilot.run.plan import plan_run
-    from lrpilot.run.run import Run
+    from lrpilot.run.run import Outcome, Run
     from test import test
     from train import train
 
@@ -83,12 +85,14 @@ def main() -> int:
         held.callback(gc.enable)  # if the run is refused
         cluster = held.enter_context(join_cluster())
         plan = plan_run(given, cluster, held)
-        args, problems = plan.args, problems + plan.problems
+        args, problems, plan.from_python = plan.args, problems + plan.problems, line is not None
+        if plan.finished:
+            print(f"This job has already finished, so {args.latest_path} is left as it is.")
+            return Outcome()
         preparing = time.monotonic()
         try:
-            # Nothing is downloaded for a run that will be refused.
-            loaded = plan.loaded if args.load else None
-            model = None if problems and args.download else build_model(args, loaded, plan.notes)
+            # A run that will be refused downloads nothing, and may not know its own task.
+            model = None if problems and (args.download or args.load) else build_model(args, plan)
         except UserError as error:
             problems.append(str(error))
         started += time.monotonic() - preparing  # a first download or decoding is not training
@@ -96,7 +100,13 @@ def main() -> int:
         assert model is not None
         optimizers = build_optimizers(args, model)
         resume_collecting()
-        return Run(plan, model, optimizers, cluster, started).execute(train, test)
+        run = Run(plan, model, optimizers, cluster, started, line or StatusLine())
+        return run.execute(train, test)
+
+
+def main() -> int:
+    parser = FlagParser("Train a controller that sets another network's learning rate.", *GROUPS)
+    return int(launch(*parser.read()).failure is not None)
 
 
 if __name__ == "__main__":

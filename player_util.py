@@ -11,7 +11,7 @@ from lrpilot.control.actor import Actor
 from lrpilot.rl.held_noise import HeldNoise
 from lrpilot.rl.rollout import Rollout, side_by_side
 
-_REPORTED = ("val_loss", "train_loss", "diverged")
+_REPORTED = ("val_loss", "train_loss", "objective", "diverged")  # by our environments
 
 
 class Agent:
@@ -123,5 +123,6 @@ class Agent:
     def _end_episodes(self, ended: np.ndarray, info: dict[str, Any]) -> None:
         for i in ended.nonzero()[0]:
             record = {"reward": float(self.returns[i]), "length": int(self.lengths[i])}
-            self.on_episode(record | {key: float(info[key][i]) for key in _REPORTED if key in info})
+            reported = [key for key in _REPORTED if key in info and "val_loss" in info]
+            self.on_episode(record | {key: float(info[key][i]) for key in reported})
             self.returns[i] = self.lengths[i] = 0

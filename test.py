@@ -1,5 +1,6 @@
 """Evaluates a controller: as the run's test process, or as `python test.py CHECKPOINT`."""
 
+import contextlib
 import functools
 import json
 import math
@@ -27,11 +28,14 @@ from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take, up_to
 from lrpilot.files import write_atomically
 from lrpilot.flags import FlagParser
+from lrpilot.run.inheritance import inherited
 from lrpilot.run.machine import gpu_problems, use_device
+from lrpilot.run.options import OtherEnvs
 from lrpilot.run.progress import Phase, Reporter, SharedProgress
-from lrpilot.run.settings import OTHER_KEYWORDS, OtherEnvs, Settings, inherited, resolve
+from lrpilot.run.records import OTHER_KEYWORDS, short_path
+from lrpilot.run.settings import Settings, resolve
 from lrpilot.run.state import snapshot
-from lrpilot.run.verdict import DEFAULT_WORDS, against, loss_line, mean_loss
+from lrpilot.run.verdict import judged
 from lrpilot.tasks.options import overruled
 from model import ActorCritic
 from player_util import Agent
@@ -62,8 +66,9 @@ def evaluate(
         "reward_mean": means.pop("reward"),
         "reward_std": float(np.std(rewards)),
     }
-    if "val_loss" in means:
-        summary["val_losses"] = [None if r.get("diverged") else r["val_loss"] for r in records]
+    for key, plural in (("val_loss", "val_losses"), ("objective", "objectives")):
+        if key in means:
+            summary[plural] = [None if r.get("diverged") else r[key] for r in records]
     return summary | {f"{key}_mean": value for key, value in means.items()} | {"rewards": rewards}
 
 
@@ -187,7 +192,7 @@ def main() -> None:
     flags = {
         key: value for key, value in given.items() if key in (*ENV_KEYWORDS, *OTHER_KEYWORDS, "env")
     }
-    args, problems = resolve(inherited(state, flags) | flags | {"gpu_ids": own.gpu_ids})
+    args, problems = resolve(inherited(state, flags, Path(path)) | flags | {"gpu_ids": own.gpu_ids})
     refuse(problems)
     actor, env = checkpoint.actor_of(state), evaluation_env(args, own.num_episodes)
     checkpoint.check_fits(actor.spec, env, path)
@@ -196,28 +201,26 @@ def main() -> None:
     result = evaluate(actor, env, seeds := range(own.seed, own.seed + own.num_episodes))
     env.close()
     assert result is not None
-    default = None
+    verdict = None
     if args.env in ENV_IDS:
-        batch = plain_batch(use_device(args.gpu_of(None)), args)
-        default = [play(batch, seed)["loss"] for seed in seeds]
-        outcome = against(result["val_losses"], default)
-        result |= {"default": mean_loss(default), "against_default": outcome}
+        with contextlib.closing(plain_batch(use_device(args.gpu_of(None)), args)) as batch:
+            plays = [play(batch, seed) for seed in seeds]
+        scores = {"trained": result["objectives"], "default": [p["objective"] for p in plays]}
+        verdict = judged(scores, plays[0]["objective_name"], plays[0]["maximize"])
+        result |= {key: verdict[key] for key in ("default", "against_default", "objective")}
     if own.json:
-        print(json.dumps({"env": args.env, "episodes": own.num_episodes, **result}))
+        print(json.dumps({"env": short_path(args.env), "episodes": own.num_episodes, **result}))
         return
+    subject = f"{args.env} ({args.trainee})" if args.env in ENV_IDS else args.env
     print(
-        *overruled(flags), f"{path}: {args.env}, trained for {state['episodes']} episodes", sep="\n"
+        *overruled(flags),
+        f"{path}: trained for {state['episodes']} episodes, playing {subject}",
+        sep="\n",
     )
     mean, std = result["reward_mean"], result["reward_std"]
     print(f"reward {mean:.4g} +/- {std:.3g} over {own.num_episodes} episodes")
-    if default is not None:
-        print("final validation loss, on paired seeds (95% interval)")
-        print(
-            loss_line("trained", result["val_losses"]),
-            loss_line("default", default, outcome),
-            sep="\n",
-        )
-        print(DEFAULT_WORDS[outcome["outcome"]])
+    if verdict is not None:
+        print(verdict["message"])
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ import difflib
 import inspect
 import os
 import typing
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
+from lrpilot.errors import UserError
 from lrpilot.fields import flag_name
 
 _NAMES = {int: "a whole number", float: "a number"}
@@ -27,6 +28,20 @@ def _shown(default: Any) -> str:
     return " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
 
 
+def as_words(given: Mapping[str, Any]) -> list[str]:
+    """The command line that `FlagParser.read` turns into these values."""
+    words = []
+    for name, value in given.items():
+        flag = flag_name(name)
+        if isinstance(value, bool):
+            words.append(flag if value else f"--no-{flag[2:]}")
+        elif isinstance(value, tuple | list | range):
+            words += [flag, *map(str, value)]
+        else:
+            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+    return words
+
+
 class FlagParser(argparse.ArgumentParser):
     """A class is a group of flags, titled by the first line of its docstring."""
 
@@ -40,6 +55,9 @@ class FlagParser(argparse.ArgumentParser):
             for field in dataclasses.fields(settings):
                 if "help" in field.metadata and field.name not in self.converters:
                     group.add_argument(flag_name(field.name), **self._keywords(field))
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
 
     def add_positional(self, name: str, help: str) -> None:
         self.add_argument(name, help=help, metavar=name.upper())

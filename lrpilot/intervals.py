@@ -46,9 +46,21 @@ class Paired:
     def __str__(self) -> str:
         if not self.pairs:
             return ""
-        form = "{:+.3g}" if self.ratio is None else "{:.3f}"
+        ends = self.interval or []
+        if self.ratio is not None and 0.1 <= self.ratio < 10:
+            form = f"{{:.{digits_for(ends, 4) - 1}f}}"
+        else:
+            form = f"{{:{'+' * (self.ratio is None)}.{digits_for(ends, 3)}g}}"
         text = form.format(self.difference if self.ratio is None else self.ratio)
         return text + (f" ({form} to {form})".format(*self.interval) if self.interval else "")
+
+
+def digits_for(values: Sequence[float], least: int) -> int:
+    """The significant digits that show the values' spread, as far as float32 has them."""
+    if len(set(values)) < 2:
+        return least
+    needed = math.ceil(math.log10(max(map(abs, values)) / (max(values) - min(values)))) + 1
+    return max(least, min(needed, 7))
 
 
 def compare_paired(ours: Scores, theirs: Scores, maximize: bool = False) -> Paired:

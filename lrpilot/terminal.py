@@ -40,11 +40,17 @@ class StatusLine:
         self.clear()
         self._write(self._paint(message, colour) + "\n")
 
-    def show(self, parts: Sequence[tuple[str, str | None]]) -> None:
-        """Parts are (text, colour). Those that do not fit the terminal are left off."""
+    def show(self, parts: Sequence[tuple[str, str | None]], share: float | None = None) -> None:
+        """Parts are (text, colour). Those that do not fit the terminal are left off.
+
+        `share` is how much of the work is done.
+        """
         if time.monotonic() - self.shown < (_LIVE_SECONDS if self.live else _PIPED_SECONDS):
             return
-        self.shown, parts = time.monotonic(), list(parts)
+        self.shown, parts = (
+            time.monotonic(),
+            [(f"{share:.0%}", None), *parts] if share else [*parts],
+        )
         while self.live and sum(len(text) + 3 for text, _ in parts) > _columns() + 2:
             parts.pop()
         line = " | ".join(self._paint(*part) for part in parts)

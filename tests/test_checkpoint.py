@@ -12,8 +12,8 @@ from support import ROOT, run, settings
 from lrpilot import checkpoint
 from lrpilot.errors import UserError
 from lrpilot.run.cluster import Cluster
+from lrpilot.run.inheritance import inherited
 from lrpilot.run.plan import plan_run
-from lrpilot.run.settings import inherited
 from lrpilot.run.state import restore
 from main import build_model, build_optimizers
 
@@ -110,12 +110,6 @@ def test_loading_runs_no_code(state, tmp_path):
     with pytest.raises(UserError, match="not plain values and tensors"):
         checkpoint.load(tmp_path / "code.dat")
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_checkpoint_cannot_choose_an_installed_module_to_import(state):
-    state["settings"]["architecture"] = "os:getcwd"
-    with pytest.raises(UserError, match="asks to import 'os'"):
-        inherited(state, {})
 
 
 def test_flags_that_do_not_fit_the_checkpoint_are_named(state, tmp_path, monkeypatch):

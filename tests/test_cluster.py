@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch.distributed as dist
-from support import Trainer, alive, lively_checkpoint, wait_for
+from support import ROOT, Trainer, alive, lively_checkpoint, wait_for
 
 from lrpilot import checkpoint
 from lrpilot.run.cluster import _fresh_prefix
@@ -99,6 +99,37 @@ def test_one_machines_bad_flags_stop_both_with_the_reason(machine):
         assert one.process.wait(120) != 0
         assert "Machine 1: --gamma" in one.output
         assert "--hidden-size differs between the machines: 64, 32" in one.output
+
+
+SLOW_THEN_BROKEN = """
+import multiprocessing, pathlib, time
+import own_tasks
+
+def task():
+    if multiprocessing.current_process().name.startswith("ForkServer"):  # one of the verdict's
+        pathlib.Path("judging").touch()
+        while not pathlib.Path("go").exists():
+            time.sleep(0.05)
+        raise OSError("the disk is gone")
+    return own_tasks.changed(steps=4)
+"""
+
+
+def test_the_others_wait_for_a_verdict_and_its_failure_restarts_nothing(
+    machine, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}")
+    (tmp_path / "job.py").write_text(SLOW_THEN_BROKEN)
+    flags = "--env LRPilot-v0 --task ../job.py:task --max-steps 2 --max-episodes 4 --overwrite"
+    leader, follower = (machine(rank, f"{flags} --gpu-ids -1", restarts=1) for rank in (0, 1))
+    wait_for(lambda: (leader.folder / "judging").exists() and "ends with" in follower.output)
+    assert checkpoint.load(leader.folder / "trained_models/LRPilot-v0.dat")["finished_job"]
+    wait_for(lambda: leader.records("test"))
+    assert any(alive(p) and "main.py" in " ".join(p.cmdline()) for p in follower.process.children())
+    (leader.folder / "go").touch()
+    finish(leader, follower)
+    assert "The verdict failed" in leader.output
+    assert len(leader.records("start")) == 1
 
 
 def test_each_attempt_agrees_on_a_prefix_of_its_own_in_a_used_store():

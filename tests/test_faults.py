@@ -3,7 +3,7 @@
 import resource
 
 import pytest
-from support import Trainer, alive, wait_for
+from support import ROOT, Trainer, alive, run, wait_for
 
 from lrpilot import checkpoint
 from lrpilot.errors import UserError
@@ -96,6 +96,37 @@ def test_a_full_disk_is_survived_and_a_killed_parent_leaves_nothing(folder):
         wait_for(lambda: not any(map(alive, family)), timeout=10)
     with claim_folder(folder / "trained_models/.lock", "--save-model-dir"):
         assert checkpoint.load(folder / LATEST)["updates"] > kept
+
+
+LOADER = """
+import os, own_tasks, torch
+
+class Rows(torch.utils.data.Dataset):
+    x, y = own_tasks.points(400, 0)
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, i):
+        if i == int(os.environ["BAD_ROW"]):
+            raise KeyError("no such row")
+        return self.x[i], self.y[i]
+
+def task():
+    return own_tasks.changed(train=torch.utils.data.DataLoader(Rows(), 32, num_workers=2), steps=12)
+"""
+
+
+@pytest.mark.parametrize("row", [300, -1])
+def test_a_loader_with_workers_ends_in_one_message_or_in_none(tmp_path, monkeypatch, row):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("BAD_ROW", str(row))
+    (tmp_path / "job.py").write_text(LOADER)
+    flags = "--workers 2 --gpu-ids -1 --max-steps 2 --max-episodes 4 --verdict-seeds 2"
+    result = run(f"main.py --task job:task {flags}", tmp_path)
+    output = result.stdout + result.stderr
+    assert "Traceback" not in output
+    assert (result.returncode, output.count("job.py:12")) == ((1, 1) if row > 0 else (0, 0)), output
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):

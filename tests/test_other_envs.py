@@ -10,8 +10,9 @@ from support import settings
 from environment import create_env, create_vector_env
 from lrpilot import checkpoint
 from lrpilot.errors import UserError
+from lrpilot.run.inheritance import inherited
 from lrpilot.run.progress import Reporter, SharedProgress
-from lrpilot.run.settings import inherited, resolve
+from lrpilot.run.settings import resolve
 from lrpilot.run.state import snapshot
 from main import build_model, build_optimizers
 from test import evaluate, record

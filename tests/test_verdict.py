@@ -4,10 +4,10 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 
 import pytest
 import torch
+from advice import follow
 from support import (
     ROOT,
     TINY_FLAGS,
@@ -19,13 +19,14 @@ from support import (
     wait_for,
 )
 
-from lrpilot import checkpoint
+from lrpilot import __version__, checkpoint
 from lrpilot.errors import UserError
 from lrpilot.run import verdict
 from lrpilot.run.cluster import Cluster
+from lrpilot.run.inheritance import inherited
 from lrpilot.run.plan import Plan, plan_run
 from lrpilot.run.progress import Reporter, SharedProgress
-from lrpilot.run.settings import inherited, resolve
+from lrpilot.run.settings import resolve
 from lrpilot.run.start import load_start, take_over_files
 from main import build_model
 
@@ -59,15 +60,20 @@ def test_a_run_on_ones_own_task_ends_with_a_verdict_that_the_test_script_repeats
     assert record["outcome"] == "better"
     assert "Training helped" in result.stdout
     assert not read_records(folder, "event")
+    assert result.stderr == ""  # the loader's workers end without a word
+    (start,) = read_records(folder, "start")
+    assert (start["trainee"], start["version"]) == (".../own_tasks.py:with_workers", __version__)
+    assert not {"architecture", "dataset", "trainee_optimizer"} & set(start["settings"])
+    for path in [*folder.glob("logs/*"), *folder.glob("trained_models/*.dat")]:
+        assert str(ROOT).encode() not in path.read_bytes(), path
 
     assert "asks to import" in run(f"test.py {BEST}", folder).stderr
-    flags = f"{task} --json --seed {verdict.FIRST_SEED} --num-episodes {record['seeds']}"
-    report = json.loads(run(f"test.py {BEST} {flags}", folder).stdout)
+    flags = f"--json --seed {verdict.FIRST_SEED} --num-episodes {record['seeds']}"
+    report = json.loads(follow(result.stdout, "test", folder, flags).stdout)
     assert report["default"] == pytest.approx(record["default"])
     assert report["val_loss_mean"] == pytest.approx(record["trained"])
 
-    (draw,) = [line.split(None, 1)[1] for line in result.stdout.splitlines() if "  draw" in line]
-    subprocess.run(draw, shell=True, check=True, env=os.environ | {"PYTHONPATH": ""})
+    follow(result.stdout, "draw", folder)
     page = (folder / "logs/LRPilot-v0_report.html").read_text()
     assert all(words in page for words in ("Training helped", "Rates chosen", "Factors by role"))
 
@@ -100,21 +106,30 @@ def test_ctrl_c_ends_an_endless_run_and_a_second_skips_the_verdict(folder):
     assert checkpoint.load(folder / LATEST)["updates"] > 0
 
 
+def test_one_diverged_seed_does_not_outvote_twice_the_loss_on_the_others():
+    others = [1.0] * 15 + [None]
+    record = verdict.judged({"trained": [2.0] * 16, "start": others, "default": others})
+    assert record["outcome"] == "worse"
+    assert "start    1        trained / start = 2.000   diverged in 1" in record["message"]
+
+
+def test_one_run_on_every_seed_claims_nothing():
+    record = verdict.judged({"trained": [0.897] * 3, "start": [1.0] * 3, "default": [1.1] * 3})
+    assert (record["outcome"], record["against_start"]["interval"]) == ("unclear", None)
+    assert not any(words in record["message"] for words in ("0.897 to", "fresh", "helped"))
+
+
 @pytest.mark.parametrize(
-    ("trained", "outcome"),
+    ("trained", "start", "shown"),
     [
-        ([0.9, 1.81, 2.69], "better"),
-        ([0.9, 2.1, 2.8], "unclear"),
-        ([1.1, 2.21, 3.29], "worse"),
-        ([0.5, 1.0, None], "worse"),
-        ([-1.0, 0.01, 1.02], "better"),
+        ([0.9e-6, 1.1e-6], [3e-5, 3e-5], ["1e-06", "3e-05", "= 0.0332 ("]),
+        ([1000.01, 1000.03], [1000.04, 1000.06001], ["1000.02", "1000.05"]),
+        ([-2.0, -1.1], [0.0, 1.0], ["-1.55", "trained - start = -2.05 ("]),
     ],
 )
-def test_only_a_whole_interval_counts(trained, outcome):
-    start = [1.0, 2.0, 3.0]
-    assert (
-        verdict.judged({"trained": trained, "start": start, "default": start})["outcome"] == outcome
-    )
+def test_figures_have_the_digits_that_tell_them_apart(trained, start, shown):
+    message = verdict.judged({"trained": trained, "start": start, "default": start})["message"]
+    assert all(text in message for text in shown), message
 
 
 def test_the_time_left_counts_what_is_under_way_and_what_is_kept_for_the_verdict(monkeypatch):
@@ -193,6 +208,17 @@ def test_one_machine_with_an_old_rendezvous_id_is_a_new_run(folder, monkeypatch,
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "X")
     monkeypatch.setenv("SLURM_RESTART_COUNT", requeues)
     assert planned().restarted == bool(requeues)
+
+
+def test_a_restart_by_torchrun_leaves_a_finished_run_as_it_is(folder, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")  # this process plays the agent
+    command = "main.py --env CartPole-v1 --workers 1 --max-episodes 3 --test-episodes 1 --overwrite"
+    assert run(command, folder).returncode == 0
+    files = {path: path.read_bytes() for path in folder.glob("*/Cart*")}
+    again = run(command, folder)
+    assert (again.returncode, "already finished" in again.stdout) == (0, True)
+    assert files == {path: path.read_bytes() for path in folder.glob("*/Cart*")}
+    assert not planned(env="CartPole-v1", load=True).finished  # it has another agent
 
 
 def test_absurd_values_are_refused_by_flag():

@@ -35,7 +35,7 @@ class Child:
     process: Any = None
     guard: Any = None
     pipe: Connection | None = None
-    cause: str | None = None
+    cause: str | UserError | None = None
     failures: list[float] = field(default_factory=list)
 
 
@@ -55,7 +55,7 @@ def _child_main(
         with contextlib.suppress(OSError):
             reporter.flush()
             reporter.pipe.send(
-                str(error) if isinstance(error, UserError) else traceback.format_exc()
+                UserError(str(error)) if isinstance(error, UserError) else traceback.format_exc()
             )
         sys.exit(1)
 
@@ -77,7 +77,8 @@ class Children:
         self.progress, self.threads = progress, threads
         self.max_restarts, self.hang_timeout = max_restarts, hang_timeout
         self.running: list[Child] = []
-        self.gave_up, self.polled = False, time.monotonic()
+        self.failure: str | None = None  # the one that it gave up on
+        self.causes, self.polled = set[str](), time.monotonic()
 
     def start(self, child: Child) -> None:
         context, settings = forking_context(), (self.threads, dict(os.environ))
@@ -131,10 +132,10 @@ class Children:
         try:
             while child.pipe is not None and child.pipe.poll():
                 message = child.pipe.recv()
-                if isinstance(message, str):
-                    child.cause = message.rstrip()
-                else:
+                if isinstance(message, list):
                     records += message
+                else:
+                    child.cause = message
         except (EOFError, OSError):
             child.pipe = None
         return records
@@ -144,18 +145,25 @@ class Children:
         child.process.close()
         child.pipe = None
 
-    def _recover(self, child: Child, cause: str) -> dict[str, Any]:
-        now = time.monotonic()
+    def _recover(self, child: Child, cause: str | UserError) -> dict[str, Any]:
+        now, text = time.monotonic(), str(cause).rstrip().rstrip(".")
         child.failures = [t for t in child.failures if now - t < _FORGIVEN_AFTER] + [now]
-        if len(child.failures) > self.max_restarts:
-            self.gave_up = True
+        separator = "\n" if "\n" in text else ". "
+        whole = f"{child.title} failed: {text}"
+        if isinstance(cause, UserError) and not self.progress.has_learned:
+            self.failure, outcome = whole, "Stopping, since nothing has worked so far."
+        elif len(child.failures) > self.max_restarts:
+            self.failure = whole
             outcome = f"Giving up after {self.max_restarts} restarts (--max-restarts)."
         else:
             self.start(child)
             outcome = f"Restarted it ({len(child.failures)} of {self.max_restarts})."
-        separator = "\n" if "\n" in cause else ". "
-        message = f"{child.title} failed: {cause.rstrip('.')}{separator}{outcome}"
-        return self.progress.stamp("event", {"rank": child.rank, "message": message})
+        message = (
+            f"{child.title} failed in the same way. " if text in self.causes else whole + separator
+        )
+        if isinstance(cause, UserError) or "\n" in text:
+            self.causes.add(text)
+        return self.progress.stamp("event", {"rank": child.rank, "message": message + outcome})
 
     def kill(self, which: Callable[[Child], bool] = lambda child: True) -> None:
         for child in filter(which, list(self.running)):

@@ -5,13 +5,14 @@ A run on one machine is a cluster of one, which never touches torch.distributed.
 
 import contextlib
 import datetime
+import hashlib
 import os
 import socket
 import sys
 import time
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -36,15 +37,17 @@ def _in_contact() -> Iterator[None]:
 
 
 class Cluster:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size, self.leader = rank, size, 0
+    def __init__(self, rank: int = 0, size: int = 1, patient: Any = None) -> None:
+        """`patient` is a process group that waits for as long as a verdict may take."""
+        self.rank, self.size, self.leader, self._patient = rank, size, 0, patient
         self.job = os.environ.get("TORCHELASTIC_RUN_ID")
         self._agent_pid = os.getppid()
         # An agent outlives the restarts that it makes, but does not count them all.
         self.agents: list[str] = []
         if self.job is not None:
             born = psutil.Process(self._agent_pid).create_time()
-            self.agents = self.gather(f"{socket.gethostname()} {self._agent_pid} {born:.0f}")
+            agent = f"{socket.gethostname()} {self._agent_pid} {born:.0f}"
+            self.agents = self.gather(hashlib.sha256(agent.encode()).hexdigest()[:16])
 
     @property
     def leads(self) -> bool:
@@ -74,6 +77,15 @@ class Cluster:
             with _in_contact():
                 dist.broadcast_object_list(values, source)
         return values[0]
+
+    def part(self, keep_waiting: Callable[[], bool]) -> None:
+        """Wait for the leader. A machine that left would take torchrun's store along in time."""
+        if self._patient is not None:
+            meeting: Any = dist.barrier(self._patient, async_op=True)
+            while not meeting.is_completed():  # as it also is when another machine has gone
+                time.sleep(0.1)
+                if not (keep_waiting() or meeting.is_completed()):
+                    abandon_cluster()
 
     def all_problems(self, own: list[str]) -> list[str]:
         """Every machine's, so that they all refuse together and each can say why."""
@@ -122,14 +134,15 @@ def join_cluster() -> Iterator[Cluster]:
         store = dist.PrefixStore("lrpilot", store)
         store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        patient = dist.new_group(timeout=datetime.timedelta(days=20))
     try:
-        yield Cluster(rank, size)
+        yield Cluster(rank, size, patient)
     finally:
         dist.destroy_process_group()
 
 
 def abandon_cluster() -> None:
-    """Exit in mid-merge. An orderly exit would wait for a collective that may never end.
+    """Exit in mid-collective. An orderly exit would wait for what may never end.
 
     The status and the closed sockets fail every machine, which is what makes torchrun restart.
     """

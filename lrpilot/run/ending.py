@@ -8,6 +8,7 @@ from typing import Any
 
 from lrpilot import checkpoint
 from lrpilot.envs import ENV_IDS
+from lrpilot.errors import UserError
 from lrpilot.run import verdict
 from lrpilot.run.children import Children
 from lrpilot.run.jobs import JobPool
@@ -25,12 +26,12 @@ class Ending:
         self.args, self.journal, self.progress, self.start = args, journal, journal.progress, start
         self.has_verdict = args.env in ENV_IDS and args.verdict_seeds != 0
         self.judges = args.workers if args.gpu_of(None) < 0 else min(args.workers, 2)
-        self.outcome: str | None = None
+        self.verdict: dict[str, Any] = {}
 
     @property
     def result(self) -> Path | None:
         """The best checkpoint if it is this command's work, else the latest if that is."""
-        if not self.progress.has_learned or self.outcome == "diverged":
+        if not self.progress.has_learned or self.verdict.get("outcome") == "diverged":
             return None
         return self.args.best_path if self.journal.saved_best else self.args.latest_path
 
@@ -63,8 +64,8 @@ class Ending:
             try:
                 self._contest(children, tend)
             except Exception as error:  # it runs the user's code, and the run is still to be saved
-                self.outcome = "failed"
-                self.journal.say(f"The verdict failed: {type(error).__name__}: {error}", "red")
+                cause = error if isinstance(error, UserError) else repr(error)
+                self._conclude(verdict.no_result("failed", f"The verdict failed: {cause}"))
 
     def _final_test(self, children: Children, tend: Tend, end: float | None) -> None:
         self.progress.phase = Phase.FINAL_TEST
@@ -77,6 +78,8 @@ class Ending:
         with JobPool(self.judges) as pool:
             contest = verdict.Contest(args, pool, checkpoint.actor_of(self.start), seeds)
             self._final_test(children, tend, end := now + seconds - _SLACK_SECONDS)
+            if not tend("verdict", end):
+                return
             assert self.result is not None
             contest.enter_trained(checkpoint.actor_of(checkpoint.load(self.result)))
             while pool.pending:
@@ -89,7 +92,7 @@ class Ending:
         self._conclude(contest.record())
 
     def _conclude(self, record: dict[str, Any]) -> None:
-        self.outcome = record["outcome"]
+        self.verdict = record
         if self.args.env in ENV_IDS:
             self.journal.write([self.progress.stamp("verdict", record)])
         else:

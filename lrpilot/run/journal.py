@@ -10,37 +10,31 @@ from typing import Any
 from lrpilot.errors import UserError
 from lrpilot.files import append_lines
 from lrpilot.loggers import Loggers
+from lrpilot.run.plan import Plan
 from lrpilot.run.progress import SharedProgress
-from lrpilot.run.settings import Settings
+from lrpilot.run.records import scrubbed, shareable
 from lrpilot.terminal import StatusLine, clock
 
 DIVERGING = "Look for NaN in the model, its loss and its data, or give a lower --initial-lr."
-
-
-def _for_json(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_for_json(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _for_json(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class Journal:
     """A machine that does not lead only prints. A file that cannot be written stops nothing."""
 
     def __init__(
-        self, args: Settings, progress: SharedProgress, config: dict[str, Any], writes: bool
+        self, plan: Plan, progress: SharedProgress, line: StatusLine, writes: bool
     ) -> None:
-        self.args, self.progress, self.writes = args, progress, writes
-        self.line, self.failing = StatusLine(), set[Path]()
+        self.args = args = plan.args
+        self.progress, self.objective, self.writes = progress, plan.objective, writes
+        self.line, self.failing = line, set[Path]()
         self.last_test: dict[str, Any] = {}
-        self.val_loss: float | None = None
+        self.last_objective: float | None = None
         self.episodes = self.diverged = 0  # of this command
         self.saved_best = False
         self.loggers = Loggers(
             Path(args.log_dir),
             args.name,
-            config,
+            shareable(vars(args)),
             tensorboard=writes and args.tensorboard_logger,
             wandb=writes and args.wandb,
             warn=lambda message: self.say(message, "yellow"),
@@ -48,11 +42,22 @@ class Journal:
 
     def say(self, message: str, colour: str | None = None) -> None:
         self.line.say(message, colour)
-        self._append(self.args.log_path, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
+        entry = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {self._recorded(message)}\n"
+        self._append(self.args.log_path, entry)
+
+    def _recorded(self, value: Any) -> Any:
+        """Fit for JSON, and for sharing."""
+        if isinstance(value, list):
+            return list(map(self._recorded, value))
+        if isinstance(value, dict):
+            return {key: self._recorded(item) for key, item in value.items()}
+        if isinstance(value, str):
+            return scrubbed(value, self.args.env_kwargs or ())
+        return None if isinstance(value, float) and not math.isfinite(value) else value
 
     def write(self, records: list[dict[str, Any]]) -> None:
-        plain = _for_json(records)
-        self._append(self.args.metrics_path, "".join(json.dumps(r) + "\n" for r in plain))
+        lines = (json.dumps(self._recorded(record)) + "\n" for record in records)
+        self._append(self.args.metrics_path, "".join(lines))
         for record in records:
             self.loggers.write(record)
             if record["kind"] == "event":
@@ -63,10 +68,10 @@ class Journal:
                 self.say(record["message"], "green" if record["outcome"] == "better" else "yellow")
             elif record["kind"] == "test":
                 self.last_test, self.saved_best = record, self.saved_best or record["best"]
-                loss, diverged = record.get("val_loss_mean"), record.get("diverged_mean")
+                loss, diverged = record.get("objective_mean"), record.get("diverged_mean")
                 self.say(
                     f"Test after {record['episodes']} episodes: score {record['reward_mean']:.4g}"
-                    + ("" if loss is None else f", final validation loss {loss:.4f}")
+                    + ("" if loss is None else f", final validation {self.objective} {loss:.4g}")
                     * (diverged != 1)
                     + (f", {diverged:.0%} diverged" if diverged else "")
                     + (" (best so far, saved)" if record["best"] else ""),
@@ -76,7 +81,7 @@ class Journal:
     def _note_episode(self, record: dict[str, Any]) -> None:
         self.episodes += 1
         if not record.get("diverged"):
-            self.val_loss = record.get("val_loss")
+            self.last_objective = record.get("objective")
             return
         self.diverged += 1
         if (
@@ -120,9 +125,11 @@ class Journal:
         if self.last_test and progress.best_score is not None:
             score = self.last_test["reward_mean"]
             parts.append((f"test {score:.4g} (best {progress.best_score:.4g})", "green"))
-        if self.val_loss is not None:
-            parts.append((f"final val loss {self.val_loss:.3f}", "magenta"))
-        self.line.show(parts)
+        if self.last_objective is not None:
+            parts.append((f"val {self.objective} {self.last_objective:.4g}", "magenta"))
+        self.line.show(
+            parts, None if left is None else spent["seconds"] / (spent["seconds"] + left)
+        )
 
     def close(self) -> None:
         with contextlib.closing(self.loggers):

@@ -9,47 +9,71 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lrpilot.envs import ENV_IDS
-from lrpilot.run.settings import Settings
+from lrpilot.fields import flag_name
+from lrpilot.flags import as_words
+from lrpilot.launch import TRAINER_FOLDER
+from lrpilot.run.inheritance import to_be_named
+from lrpilot.run.plan import Plan
+from lrpilot.run.records import hidden, is_secret, shareable
+
+# With these, a second start would not go on from where the first one ended.
+_ONLY_AT_FIRST = ("load_model_dir", "overwrite", "from_scratch")
 
 
-def opening(args: Settings, origin: str, ranks: Sequence[int]) -> str:
-    task = args.task or ("the task family" if args.family else None)
-    task = task or f"{args.architecture} on {args.dataset}"
+def opening(plan: Plan, origin: str, ranks: Sequence[int]) -> str:
+    args = plan.args
     gpus = sorted({args.gpu_of(rank) for rank in ranks})
     places = ", ".join("the CPU" if gpu < 0 else f"GPU {gpu}" for gpu in gpus)
     limits = [f"{args.max_episodes} episodes"] if args.max_episodes else []
     limits += [f"{args.max_time:g} s"] if args.max_time not in (None, math.inf) else []
     return (
-        f"Training on {args.env}{f' ({task})' * (args.env in ENV_IDS)}, {origin}.\n"
+        f"Training on {args.env}{f' ({args.trainee})' * (args.env in ENV_IDS)}, {origin}.\n"
         + f"An episode has {args.steps} steps (--steps). " * bool(args.steps)
         + f"{args.workers} worker{'s' * (args.workers > 1)} on {places}, for "
         f"{' or '.join(limits) or 'as long as you like'}. Ctrl-C stops and saves."
     )
 
 
-def _commands() -> tuple[str, str]:
-    """Those for `test` and for `report` that run from here, however this one was started."""
-    root = Path(__file__).resolve().parents[2]
+def _command(name: str, *words: object) -> str:
+    """One that runs from here, however this one was started."""
+    python = "python" if shutil.which("python") == sys.executable else sys.executable
+    script = {"train": "main.py", "test": "test.py"}.get(name)
+    start = [python, "-m", "lrpilot", name]
     if "LRPILOT_COMMAND" in os.environ and shutil.which("lrpilot"):
-        return "lrpilot test", "lrpilot report"
-    python = "python" if shutil.which("python") == sys.executable else shlex.quote(sys.executable)
-    script, module = root / "test.py", f"{python} -m lrpilot"
-    if not script.exists():
-        return f"{module} test", f"{module} report"
-    if root == Path.cwd():
-        return f"{python} test.py", f"{module} report"
-    where = shlex.quote(str(root))
-    return f"{python} {shlex.quote(str(script))}", f"PYTHONPATH={where} {module} report"
+        start = ["lrpilot", name]
+    elif (TRAINER_FOLDER / "lrpilot").is_dir():  # a checkout, which may not be installed
+        if Path.cwd() == TRAINER_FOLDER:
+            start = [python, script] if script else start
+        elif script:
+            start = [python, str(TRAINER_FOLDER / script)]
+        else:
+            start = ["env", f"PYTHONPATH={TRAINER_FOLDER}", *start]
+    return shlex.join([*start, *map(str, words)])
 
 
-def closing(args: Settings, result: Path | None, recommended: bool) -> str:
+def _how_to_resume(plan: Plan) -> str:
+    given, dropped = plan.given, [key for key in _ONLY_AT_FIRST if key in plan.given]
+    if plan.from_python:
+        return "the same call with load=True" + "".join(f", without {key}" for key in dropped)
+    if "TORCHELASTIC_RUN_ID" in os.environ or any(map(is_secret, plan.args.env_kwargs or ())):
+        return "the same command with --load" + "".join(
+            f", without {flag_name(k)}" for k in dropped
+        )
+    kept = {key: value for key, value in given.items() if key not in dropped}
+    return _command("train", *as_words(kept | {"load": True}))
+
+
+def closing(plan: Plan, result: Path | None, recommended: bool) -> str:
     """`result` is the checkpoint that training has changed, if there is one."""
+    args, steps = plan.args, {}
     files = {"latest": args.latest_path, "best": args.best_path}
     files |= {"log": args.log_path, "metrics": args.metrics_path}
-    test, report = _commands()
-    steps = {"test": f"{test} {shlex.quote(str(result))}"} if result else {}
-    steps["draw"] = f"{report} {shlex.quote(str(args.metrics_path))}"
-    steps["resume"] = "the same command with --load"
+    if result and not callable(args.task):
+        named = to_be_named({key: getattr(args, key) for key in shareable(vars(args))})
+        if pairs := named.get("env_kwargs"):
+            named["env_kwargs"] = tuple(hidden(p) if is_secret(p) else p for p in pairs)
+        steps["test"] = _command("test", result, *as_words(named))
+    steps |= {"draw": _command("report", args.metrics_path), "resume": _how_to_resume(plan)}
     if result and recommended and args.env in ENV_IDS:
         if args.controls == "all":
             steps["build"] = "the optimizer from lrpilot.param_groups(model)"

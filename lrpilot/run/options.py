@@ -10,6 +10,7 @@ from lrpilot.fields import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, SECONDS, WHO
 
 DEFAULT_SECONDS = 290.0
 EXPLORED = tuple({part: None for control in CONTROLS.values() for part in control.noise})
+HIDDEN = "<hidden>"  # in a record, for a value of --env-kwargs
 _SWITCH: dict[str, Any] = {"action": "store_true"}
 
 
@@ -162,8 +163,11 @@ class OtherEnvs:
         None,
         "keywords of gymnasium.make; a value is a Python literal, or else text",
         (
-            lambda pairs: all(p.partition("=")[0].isidentifier() and "=" in p for p in pairs),
-            "KEY=VALUE pairs",
+            lambda pairs: all(
+                p.partition("=")[0].isidentifier() and "=" in p and HIDDEN not in p
+                for p in map(str, pairs)
+            ),
+            f"KEY=VALUE pairs, with the real value in place of {HIDDEN}",
         ),
         nargs="+",
         metavar="KEY=VALUE",

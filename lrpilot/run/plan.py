@@ -12,8 +12,9 @@ from lrpilot.fields import flag_name
 from lrpilot.files import claim_folder
 from lrpilot.loggers import missing_extras
 from lrpilot.run.cluster import Cluster
+from lrpilot.run.inheritance import inherited
 from lrpilot.run.machine import gpu_problems
-from lrpilot.run.settings import Settings, for_new_run, inherited, resolve
+from lrpilot.run.settings import Settings, for_new_run, resolve
 from lrpilot.tasks.options import overruled
 
 _UNNAMED_JOB = "none"  # torchrun's --rdzv-id when none is given
@@ -32,23 +33,30 @@ _SAME_EVERYWHERE = (
 @dataclass
 class Plan:
     args: Settings
+    given: dict[str, Any] = field(default_factory=dict)
+    from_python: bool = False
     problems: list[str] = field(default_factory=list)
     loaded: dict[str, Any] | None = None  # for --load or --load-rms-data
     restarted: bool = False  # by torchrun, so the budget goes on
+    finished: bool = False  # before that restart, so there is nothing to do
     notes: list[str] = field(default_factory=list)  # to be shown at the start
+    objective: str = "loss"  # the task's, by name
 
 
 def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack) -> Plan:
     """The folders' locks are put on `held`."""
-    plan = Plan(resolve(given)[0], notes=overruled(given))
+    plan = Plan(resolve(given)[0], given, notes=overruled(given))
     _find_checkpoint(plan, cluster)
+    if plan.finished:
+        return plan
     try:
         if plan.restarted:
             given = given | {"load": True, "load_model_dir": None}
             given |= {"from_scratch": False, "overwrite": False}
         if plan.loaded is not None and given.get("load"):
             plan.problems += _misfits(plan.loaded["settings"], given)
-            given = inherited(plan.loaded, given) | given
+            source = plan.args.latest_path if plan.restarted else plan.args.load_path
+            given = inherited(plan.loaded, given, source) | given
         elif not given.get("load"):
             given = for_new_run(given)
     except UserError as error:
@@ -72,8 +80,9 @@ def spare_path(args: Settings) -> Path:
 def _find_checkpoint(plan: Plan, cluster: Cluster) -> None:
     """Every machine makes the same collective calls here, whatever its flags and files."""
     args = plan.args
-    latest = _unfinished(args.latest_path, args, cluster)
-    spare = _unfinished(spare_path(args), args, cluster)
+    latest = _left_by_this_job(args.latest_path, args, cluster)
+    spare = _left_by_this_job(spare_path(args), args, cluster)
+    plan.finished = any(cluster.gather(bool(latest and latest.get("finished_job"))))
     plan.loaded = _furthest(max(latest, spare, key=_reach), latest, cluster)
     plan.restarted = plan.loaded is not None
     if plan.restarted:
@@ -90,7 +99,7 @@ def _find_checkpoint(plan: Plan, cluster: Cluster) -> None:
         plan.problems.append(f"No machine can load {args.load_path}. Check --load-model-dir.")
 
 
-def _unfinished(path: Path, args: Settings, cluster: Cluster) -> dict[str, Any] | None:
+def _left_by_this_job(path: Path, args: Settings, cluster: Cluster) -> dict[str, Any] | None:
     """The checkpoint at `path`, if an earlier attempt of this torchrun job left it."""
     if cluster.job is None:
         return None
@@ -99,11 +108,14 @@ def _unfinished(path: Path, args: Settings, cluster: Cluster) -> dict[str, Any] 
     except UserError:  # a damaged file is then refused like any earlier run's
         return None
     same_agent = any(agent in state.get("agents", ()) for agent in cluster.agents)
+    named = cluster.job != _UNNAMED_JOB
+    requeued = named and int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
+    if state.get("finished_job") == cluster.job:
+        return state if same_agent or requeued else None
     # One machine keeps its agent through restarts, so there a new one is a new run, or a requeue.
-    replaceable = cluster.size > 1 or int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
-    requeued = replaceable and cluster.job != _UNNAMED_JOB and not args.overwrite
+    replaced = (requeued or (named and cluster.size > 1)) and not args.overwrite
     return (
-        state if state.get("unfinished_job") == cluster.job and (same_agent or requeued) else None
+        state if state.get("unfinished_job") == cluster.job and (same_agent or replaced) else None
     )
 
 
@@ -152,10 +164,15 @@ def _claim_folders(args: Settings, held: contextlib.ExitStack, create: bool) -> 
         if create or path.parent.exists():
             held.enter_context(claim_folder(path, flag))
     in_place = args.load and args.load_path.resolve() == args.latest_path.resolve()
-    existing = [path for path in (args.latest_path, args.best_path) if path.exists()]
-    if existing and not in_place and not args.overwrite:
-        resume = "" if args.load else "--load to resume it, "
-        raise UserError(
-            f"{existing[0]} is from an earlier run. Add {resume}--overwrite to replace it, or "
-            "choose another --save-model-dir."
-        )
+    existing = next((path for path in (args.latest_path, args.best_path) if path.exists()), None)
+    if existing is None or in_place or args.overwrite:
+        return
+    if existing != args.latest_path:
+        cure = "Add --overwrite to replace it,"
+    elif args.load_path.resolve() == args.latest_path.resolve():
+        cure = "Add --load to resume it, --overwrite to replace it,"
+    else:  # it has probably grown from the one to be loaded, and replacing it would lose that work
+        cure = "Leave out --load-model-dir" + " and add --load" * (not args.load) + " to resume it,"
+    raise UserError(
+        f"{existing} is from an earlier run. {cure} or choose another --save-model-dir."
+    )

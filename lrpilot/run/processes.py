@@ -5,6 +5,7 @@ The server has run no PyTorch code, so it holds no threads and no CUDA context t
 
 import contextlib
 import ctypes
+import functools
 import gc
 import multiprocessing
 import multiprocessing.forkserver
@@ -57,7 +58,10 @@ def resume_collecting() -> None:
 
 def _die_with_parent() -> None:
     if sys.platform == "linux":  # the kernel's way also reaches a child that is stuck
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ask = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+        ask()
+        # A DataLoader's workers would outlive the command, and then miss its temporary folder.
+        os.register_at_fork(after_in_child=ask)
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

@@ -6,12 +6,13 @@ import math
 import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from lrpilot import checkpoint
+from lrpilot import __version__, checkpoint
 from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.run import notices
@@ -23,9 +24,10 @@ from lrpilot.run.machine import threads_each
 from lrpilot.run.merger import Merger, drain
 from lrpilot.run.plan import Plan, spare_path
 from lrpilot.run.progress import Phase, SharedProgress
+from lrpilot.run.records import shareable
 from lrpilot.run.start import load_start, take_over_files
-from lrpilot.run.state import digest, snapshot, stored_settings
-from lrpilot.terminal import clock
+from lrpilot.run.state import digest, snapshot
+from lrpilot.terminal import StatusLine, clock
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 4.0  # for a worker to finish its decision; killing it loses only that episode
@@ -36,6 +38,13 @@ def _is_worker(child: Child) -> bool:
     return child.rank is not None
 
 
+class Outcome(NamedTuple):
+    checkpoint: Path | None = None  # the one to use, if training has changed any
+    verdict: dict[str, Any] | None = None
+    failure: str | None = None
+    interrupted: bool = False  # before a budget was spent
+
+
 class Run:
     def __init__(
         self,
@@ -44,11 +53,12 @@ class Run:
         optimizers: Sequence[Optimizer],
         cluster: Cluster,
         started: float,
+        line: StatusLine,
     ) -> None:
         self.args = args = dataclasses.replace(plan.args, download=False)  # the parent has done it
         self.model, self.optimizers, self.cluster = model, optimizers, cluster
         self.progress = SharedProgress(args, started)
-        self.origin, self.notes = load_start(plan, model, optimizers, self.progress), plan.notes
+        self.plan, self.origin = plan, load_start(plan, model, optimizers, self.progress)
         if not plan.restarted:
             self._drop_spare()
         self.first_rank = sum(cluster.gather(args.workers)[: cluster.rank])
@@ -58,8 +68,8 @@ class Run:
             self.merger = Merger(cluster, model, self.progress, args.sync_interval)
         start = self._state(finished=False)
         if cluster.leads:
-            self.notes += take_over_files(args, start, self.progress)
-        self.journal = Journal(args, self.progress, stored_settings(args), cluster.leads)
+            plan.notes += take_over_files(args, start, self.progress)
+        self.journal = Journal(plan, self.progress, line, cluster.leads)
         self.ending = Ending(args, self.journal, start)
         threads = threads_each(args.workers) if args.env in ENV_IDS else 1
         self.children = Children(self.progress, threads, args.max_restarts, args.hang_timeout)
@@ -70,8 +80,7 @@ class Run:
         with contextlib.suppress(OSError):
             spare_path(self.args).unlink()
 
-    def execute(self, train: Callable[..., None], test: Callable[..., None]) -> int:
-        """Returns the exit status."""
+    def execute(self, train: Callable[..., None], test: Callable[..., None]) -> Outcome:
         torch.set_num_threads(1)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
@@ -85,33 +94,47 @@ class Run:
                 if time.monotonic() - self.saved_at > self.args.save_interval:
                     self._save()
             self._stop_workers()
-            saved = self._save()
             endless = self.args.max_time == math.inf and not self.args.max_episodes
             if self.signal == signal.SIGINT and endless and self.ending.has_verdict:
                 self.signal = None  # that is how such a run is meant to end
-            if self.cluster.leads and not self._cut_short():
+            # Marked at once: whatever befalls the verdict, torchrun must not start the run again.
+            finished = not self._cut_short()
+            unsaved = self._save(finished)
+            if finished and self.cluster.leads:
                 self.ending.hold(self.children, self._tend)
-                saved = self._save(finished=not self.children.gave_up)
-            if not self._cut_short():
+                unsaved = self._save(self.ending.verdict.get("outcome") != "diverged")
+            self._say_goodbye(unsaved is None)
+            if finished and not (self.merger and self.merger.is_alive()):
+                self.cluster.part(lambda: self.signal is None and not self.cluster.orphaned)
                 self._drop_spare()
-            self._say_goodbye(saved)
         finally:
             self.progress.phase = Phase.QUIT
             self.children.kill()
             self.journal.close()
             if self.merger is not None and self.merger.is_alive():
                 abandon_cluster()
-        failed = self.children.gave_up or self.ending.outcome in ("diverged", "failed")
-        return int(failed or self._lost() or not saved)
+        verdict, failure = self.ending.verdict, self.children.failure or self._lost()
+        if verdict.get("outcome") == "failed":
+            failure = verdict["message"]
+        if finished and self.cluster.job is not None:
+            failure = None  # torchrun would take it for a reason to restart
+        if verdict.get("outcome") == "diverged":
+            failure = verdict["message"]
+        interrupted = self.signal is not None and not endless
+        return Outcome(self.ending.result, verdict or None, failure or unsaved, interrupted)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.signal = signal.Signals(number)
 
     def _start(self, train: Callable[..., None], test: Callable[..., None]) -> None:
         args, ranks = self.args, range(self.first_rank, self.first_rank + self.args.workers)
-        self.journal.say("\n".join([*self.notes, notices.opening(args, self.origin, ranks)]))
-        start = {"resumed": args.load, "settings": stored_settings(args)}
-        self.journal.write([self.progress.stamp("start", start)])
+        opening = notices.opening(self.plan, self.origin, ranks)
+        self.journal.say("\n".join([*self.plan.notes, opening]))
+        start = {"resumed": args.load, "version": __version__, "controller": self.origin}
+        start |= {"trainee": args.trainee} if args.env in ENV_IDS else {}
+        self.journal.write(
+            [self.progress.stamp("start", start | {"settings": shareable(vars(args))})]
+        )
         for slot, rank in enumerate(ranks):
             arguments = (rank, args, self.model, self.optimizers[slot % len(self.optimizers)])
             self.children.start(Child(f"Train Agent: {rank}", slot, rank, train, arguments))
@@ -121,11 +144,11 @@ class Run:
         if self.merger is not None:
             self.merger.start()
 
-    def _lost(self) -> bool:
-        return self.merger is not None and self.merger.error is not None
+    def _lost(self) -> str | None:
+        return None if self.merger is None else self.merger.error
 
     def _cut_short(self) -> bool:
-        return self.signal is not None or self.children.gave_up or self._lost()
+        return bool(self.signal or self.children.failure or self._lost())
 
     def _should_stop(self) -> bool:
         target, score = self.args.target_score, self.journal.last_test.get("reward_mean")
@@ -177,25 +200,28 @@ class Run:
                 self.journal.write([self.progress.stamp("event", {"message": self.merger.error})])
 
     def _state(self, finished: bool) -> dict[str, Any]:
-        job = {"unfinished_job": None if finished else self.cluster.job}
+        job = {
+            "unfinished_job": None,
+            "finished_job" if finished else "unfinished_job": self.cluster.job,
+        }
         state = snapshot(self.args, self.model, self.optimizers, self.progress)
         return state | job | {"agents": self.cluster.agents}
 
-    def _save(self, finished: bool = False) -> bool:
-        """Returns False if the run's own checkpoint could not be written."""
+    def _save(self, finished: bool = False) -> str | None:
+        """Returns the reason, if the run's own checkpoint could not be written."""
         self.saved_at = time.monotonic()
         try:
             if self.cluster.leads:
                 checkpoint.save(self._state(finished), self.args.latest_path)
             elif self.cluster.keeps_spare:
-                checkpoint.save(self._state(finished), spare_path(self.args))
+                checkpoint.save(self._state(finished=False), spare_path(self.args))
         except UserError as error:
             self.journal.write([self.progress.stamp("event", {"message": str(error)})])
-            return not self.cluster.leads
-        return True
+            return str(error) if self.cluster.leads else None
+        return None
 
     def _say_goodbye(self, saved: bool) -> None:
-        args, totals, say = self.args, self.progress.totals(), self.journal.say
+        totals, say = self.progress.totals(), self.journal.say
         dropped = f" ({totals['dropped']} more dropped as not finite)" if totals["dropped"] else ""
         say(
             f"{totals['episodes']} episodes and {totals['updates']} updates{dropped} in "
@@ -205,6 +231,7 @@ class Run:
             say(f"Machine {self.cluster.rank} ends with weights {digest(self.model)}.")
         if not (self.cluster.leads and saved):
             return
-        if self.ending.has_verdict and self.ending.outcome is None:
+        if self.ending.has_verdict and not self.ending.verdict:
             say("No verdict: the run was cut short.")
-        say(notices.closing(args, self.ending.result, self.ending.outcome != "worse"))
+        recommended = self.ending.verdict.get("outcome") != "worse"
+        say(notices.closing(self.plan, self.ending.result, recommended))

@@ -1,4 +1,4 @@
-"""From the flags that were given, and a checkpoint's, to the complete settings of a run."""
+"""From the flags that were given to the complete settings of a run."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,25 +7,15 @@ from typing import Any
 
 from lrpilot.envs import ENV_IDS, PILOT
 from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
-from lrpilot.errors import UserError
 from lrpilot.fields import failed_checks
 from lrpilot.run.machine import default_gpu_ids, default_num_envs, default_workers
 from lrpilot.run.options import DEFAULT_SECONDS, Files, Invocation, Learning, OtherEnvs
 from lrpilot.run.presets import HELD, preset_for
 from lrpilot.tasks.options import CLASSIFIER_OPTIONS, TaskOptions
-from lrpilot.tasks.user_code import is_local
 
 # Of an episode in a run with no flags, so that a CPU gets through enough of them.
 BARE_STEPS = 60
-OTHER_KEYWORDS = tuple(f.name for f in dataclasses.fields(OtherEnvs))
 GROUPS = (Invocation, Files, Learning, TaskOptions, EnvOptions, OtherEnvs)
-# What a checkpoint passes on to a resumed run. Reaching the network is never inherited.
-INHERITED = (
-    "env",
-    *OTHER_KEYWORDS,
-    *(f.name for f in dataclasses.fields(Learning)),
-    *(f.name for f in dataclasses.fields(EnvOptions) if f.name != "download"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +37,11 @@ class Settings(Invocation, Files, Learning, EnvOptions, OtherEnvs):
         same_shape = (self.model, self.hidden_size) == (Learning.model, Learning.hidden_size)
         anew = self.from_scratch or self.load_rms_data
         return self.env == PILOT and same_shape and not (anew or self.load)
+
+    @property
+    def trainee(self) -> str:
+        from_flags = "the task family" if self.family else f"{self.architecture} on {self.dataset}"
+        return str(self.task or from_flags)
 
     @property
     def name(self) -> str:
@@ -78,41 +73,6 @@ def env_keywords(env_id: str, args: Settings) -> dict[str, Any]:
     if args.val_freq is None and env_id == PILOT:
         keywords["val_freq"] = args.max_steps  # no observation needs it, and the return is the same
     return keywords
-
-
-# Stored settings that a given flag would lose to, or that were only defaults of what it changes.
-_DISPLACED = {
-    **dict.fromkeys(CLASSIFIER_OPTIONS, ("family",)),
-    "dataset": ("family", "task", "label_column", "encoding"),
-    "architecture": ("family", "task"),
-    "family": ("task", "steps"),
-    "task": ("family", "steps"),
-    "update_freq": ("family", "steps"),
-    "num_envs": ("group_size",),
-    "num_steps": ("group_size",),
-    "env": ("controls", "task", "env_kwargs"),
-}
-
-
-def inherited(state: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The settings that a checkpoint passes on. It cannot name code outside the working folder."""
-    stored = {key: value for key, value in state["settings"].items() if key in INHERITED}
-    for key, value in given.items():
-        if value != stored.get(key) or key in (*CLASSIFIER_OPTIONS, "update_freq"):
-            for displaced in _DISPLACED.get(key, ()):
-                stored.pop(displaced, None)
-    preset = preset_for(stored | given)
-    had_fresh_noise = state["settings"].get("noise") == "fresh"  # format 3 allowed it anywhere
-    if preset != preset_for(state["settings"]) or (preset == HELD and had_fresh_noise):
-        stored = {key: value for key, value in stored.items() if key not in vars(preset)}
-    for key in ("env", "architecture", "task"):
-        module, is_code, _ = str(stored.get(key)).rpartition(":")
-        if is_code and key not in given and not is_local(module):
-            raise UserError(
-                f"The checkpoint asks to import {module!r}, which is not in this folder. If you "
-                f"trust it, add --{key} {stored[key]}."
-            )
-    return stored
 
 
 def for_new_run(given: dict[str, Any]) -> dict[str, Any]:

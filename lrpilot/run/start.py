@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from lrpilot import checkpoint
 from lrpilot.errors import UserError
+from lrpilot.run.inheritance import keep_places
 from lrpilot.run.plan import Plan
 from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import Settings
@@ -24,7 +25,8 @@ def load_start(
     if plan.loaded is not None and args.load:
         restore(plan.loaded, model, optimizers)
         progress.resume(plan.loaded, same_budget=plan.restarted)
-        return f"resuming after {plan.loaded['episodes']} episodes"
+        source = "this job" if plan.restarted else args.load_path
+        return f"resuming after {plan.loaded['episodes']} episodes of {source}"
     if plan.loaded is not None:
         try:
             model.actor.inherit_statistics(checkpoint.actor_of(plan.loaded))
@@ -49,6 +51,7 @@ def take_over_files(args: Settings, state: dict[str, Any], progress: SharedProgr
     if best is not None and same_test(best, args):
         progress.best_score = best.get("best_score")
     checkpoint.save(state | {"best_score": progress.best_score}, args.latest_path)
+    keep_places(args)
     if notes and in_place:
         notes[0] += f" It is set aside as {source.replace(f'{source}.damaged')}."
     if best is not None and not in_place:

@@ -1,39 +1,28 @@
 """From the live run to a checkpoint's dict, and back."""
 
 import copy
-import dataclasses
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
 
-from lrpilot import checkpoint
-from lrpilot.data import NAMED_DATASETS
+from lrpilot import __version__, checkpoint
 from lrpilot.envs import ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.run.progress import SharedProgress
+from lrpilot.run.records import shareable
 from lrpilot.run.settings import Settings, discount_for
-
-
-def stored_settings(args: Settings) -> dict[str, Any]:
-    """Paths are made absolute, so that the checkpoint can be tested from any folder."""
-    settings = dataclasses.asdict(args)
-    for key in ("dataset", "data_dir"):
-        if settings[key] and settings[key] not in NAMED_DATASETS and Path(settings[key]).exists():
-            settings[key] = str(Path(settings[key]).resolve())
-    path, _, function = str(args.task).rpartition(":")
-    return settings | ({"task": f"{Path(path).resolve()}:{function}"} if "/" in path else {})
 
 
 def snapshot(
     args: Settings, model: Any, optimizers: Sequence[Optimizer], progress: SharedProgress
 ) -> dict[str, Any]:
     """A private copy, taken while the workers go on."""
-    settings = stored_settings(args) | {"gamma": discount_for(args, model.actor.discrete)}
+    settings = shareable(vars(args)) | {"gamma": discount_for(args, model.actor.discrete)}
     return {
         "format": checkpoint.FORMAT,
+        "version": __version__,
         **progress.totals(),
         "seconds": progress.seconds,
         "best_score": progress.best_score,

@@ -1,15 +1,16 @@
 """Did training help? The trained controller, its start and the untuned default, on paired seeds."""
 
+import dataclasses
 import functools
 import pickle
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from lrpilot.control.actor import Actor
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import plain_batch, play
-from lrpilot.intervals import mean_and_margin, paired_ratio
+from lrpilot.intervals import Scores, compare_paired, digits_for
 from lrpilot.run.jobs import JobPool
 from lrpilot.run.machine import use_device
 from lrpilot.run.settings import Settings, env_keywords
@@ -20,7 +21,6 @@ FEWEST_SEEDS, MOST_SEEDS = 3, 16
 _SHARE = 0.25  # of the run's work
 # Five seeds give an interval half as wide as three do, which is worth a larger share.
 _ENOUGH_SEEDS, _LARGEST_SHARE = 5, 0.4
-Losses = Sequence[float | None]  # None where the run diverged
 
 
 def seeds_for(episodes: float) -> int:
@@ -70,62 +70,69 @@ class Contest:
         return [s for s in self.seeds if all((name, s) in self.results for name in ENTRANTS)]
 
     def record(self) -> dict[str, Any]:
-        seeds = self.whole_seeds
-        losses = {name: [self.results[name, seed]["loss"] for seed in seeds] for name in ENTRANTS}
-        shown = {name: self.results[name, seeds[0]]["curve"] for name in ENTRANTS}
-        return judged(losses) | {"curves": shown}
+        plays = {name: [self.results[name, seed] for seed in self.whole_seeds] for name in ENTRANTS}
+
+        def each(key: str) -> dict[str, list[Any]]:
+            return {name: [played[key] for played in plays[name]] for name in ENTRANTS}
+
+        first, curves = plays["trained"][0], {name: plays[name][0]["curve"] for name in ENTRANTS}
+        record = judged(each("objective"), first["objective_name"], first["maximize"])
+        return record | {"losses": each("loss"), "curves": curves}
 
 
-def mean_loss(losses: Losses) -> float | None:
-    return None if None in losses else statistics.fmean(loss or 0.0 for loss in losses)
-
-
-def against(ours: Losses, theirs: Losses) -> dict[str, Any]:
-    """The outcome is better or worse only where the whole interval says so."""
-    ratio, interval = paired_ratio(ours, theirs)
-    lead = theirs.count(None) - ours.count(None)
-    if interval is not None:
-        lead = (interval[1] < 1) - (interval[0] > 1)
-    elif None not in (*ours, *theirs):  # losses that are not all positive have no ratio
-        gaps = [(b or 0.0) - (a or 0.0) for a, b in zip(ours, theirs, strict=True)]
-        gap, margin = mean_and_margin(gaps)
-        lead = 0 if margin is None else (gap > margin) - (gap < -margin)
-    outcome = "better" if lead > 0 else "worse" if lead < 0 else "unclear"
-    return {"outcome": outcome, "ratio": ratio, "interval": interval}
-
-
-def loss_line(name: str, losses: Losses, result: dict[str, Any] | None = None) -> str:
-    mean = mean_loss(losses)
-    line = f"  {name:9}" + (f"diverged in {losses.count(None)}" if mean is None else f"{mean:.4f}")
-    if result and result["ratio"]:
-        line += f"   trained / {name} = {result['ratio']:.3f}"
-        line += " ({:.3f} to {:.3f})".format(*result["interval"]) if result["interval"] else ""
-    return line
-
-
-_TRAINING = {
-    "better": "Training helped: the trained controller is better than its start.",
-    "worse": "Training did harm: the trained controller is worse than its start.",
-    "unclear": "Training made no clear difference: these seeds cannot tell it from its start.",
+_WORDS = {
+    "start": {
+        "better": "Training helped: the trained controller is better than its start.",
+        "worse": "Training did harm: the trained controller is worse than its start.",
+        "unclear": "Training made no clear difference: these seeds cannot tell it from its start.",
+    },
+    "default": {
+        "better": "It beats the untuned default schedule.",
+        "worse": "It loses to the untuned default schedule.",
+        "unclear": "It is not clearly apart from the untuned default schedule.",
+    },
 }
-DEFAULT_WORDS = {
-    "better": "It beats the untuned default schedule.",
-    "worse": "It loses to the untuned default schedule.",
-    "unclear": "It is not clearly apart from the untuned default schedule.",
-}
+_SAME_RUN = (
+    "Every seed gave the same result, so these are the figures of one run, with no interval. For "
+    "a verdict, let the seed choose the task's first weights or the order of its data."
+)
 
 
-def judged(losses: dict[str, Any]) -> dict[str, Any]:
-    results = {name: against(losses["trained"], losses[name]) for name in ENTRANTS[1:]}
-    outcome, count = results["start"]["outcome"], len(losses["trained"])
+def judged(
+    scores: Mapping[str, Scores], objective: str = "loss", maximize: bool = False
+) -> dict[str, Any]:
+    """The first entrant is "trained". The second, its start if that played, decides the outcome."""
+    ours, rivals = scores["trained"], [name for name in ENTRANTS[1:] if name in scores]
+    results = {name: compare_paired(ours, scores[name], maximize) for name in rivals}
+    finished = {name: [s for s in scores[name] if s is not None] for name in ("trained", *rivals)}
+    means = {name: statistics.fmean(values) for name, values in finished.items() if values}
+    digits = digits_for(list(means.values()), 4)
     lines = [
-        f"Verdict: final validation loss on {count} fresh, paired seeds (95% intervals)",
-        *(loss_line(name, losses[name], results.get(name)) for name in ENTRANTS),
-        f"{_TRAINING[outcome]} {DEFAULT_WORDS[results['default']['outcome']]}",
+        f"Verdict: final validation {objective}{' (higher is better)' * maximize} on {len(ours)} "
+        "fresh, paired seeds (95% intervals)"
     ]
-    means = {name: mean_loss(losses[name]) for name in ENTRANTS}
-    details = {f"against_{name}": result for name, result in results.items()} | {"losses": losses}
-    return means | {"outcome": outcome, "seeds": count, "message": "\n".join(lines), **details}
+    for name, values in finished.items():
+        parts = [f"{means[name]:<{digits + 2}.{digits}g}"] if values else []
+        if (result := results.get(name)) and result.pairs:
+            parts.append(f"trained {'-' if result.ratio is None else '/'} {name} = {result}")
+        if diverged := len(ours) - len(values):
+            parts.append(f"diverged in {diverged}" + ", which are left out" * bool(values))
+        lines.append(f"  {name:9}" + "   ".join(parts).rstrip())
+    if results[rivals[0]].same_run:
+        lines[0] = lines[0].removesuffix("fresh, paired seeds (95% intervals)") + "seeds"
+        lines.append(_SAME_RUN)
+    else:
+        lines.append(" ".join(_WORDS[name][results[name].outcome] for name in rivals))
+    return {
+        **{name: means[name] if len(v) == len(ours) else None for name, v in finished.items()},
+        **{f"against_{name}": dataclasses.asdict(result) for name, result in results.items()},
+        "outcome": results[rivals[0]].outcome,
+        "seeds": len(ours),
+        "objective": objective,
+        "maximize": maximize,
+        "scores": dict(scores),
+        "message": "\n".join(lines),
+    }
 
 
 def no_result(outcome: str, message: str) -> dict[str, Any]:

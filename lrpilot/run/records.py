@@ -1,0 +1,85 @@
+"""What is written down about a run: what really ran, in a form that is safe to share."""
+
+import ast
+import dataclasses
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lrpilot.envs import ENV_IDS
+from lrpilot.envs.options import ENV_KEYWORDS
+from lrpilot.run.options import HIDDEN, OtherEnvs
+from lrpilot.tasks.options import CLASSIFIER_OPTIONS
+
+ELSEWHERE = ".../"  # stands for the folders of a path outside the working folder
+OTHER_KEYWORDS = tuple(field.name for field in dataclasses.fields(OtherEnvs))
+_SECRET_WORDS = re.compile(
+    r"(token|secret|password|passwd|pass|pwd|key|pin|auth|credentials?)(_|$)"
+)
+_FOLDERS = re.compile(r"(?<![\w.:/~)\]])/(?:[^\s/'\"]+/)+")
+_TELLING_LENGTH = 8  # a shorter value may be an ordinary word of the message
+
+
+def literal(text: str) -> Any:
+    """The value of one of `--env-kwargs`."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def is_secret(pair: str) -> bool:
+    """Whether a KEY=VALUE says that it is one. Such a value is not even shown to its owner."""
+    key, _, text = pair.partition("=")
+    return bool(_SECRET_WORDS.search(key.lower()) or re.search("://.*[@?]", text))
+
+
+def is_recorded(pair: str) -> bool:
+    """Only numbers and truth values are. Any text may be a secret, a path or the name of code."""
+    return not (is_secret(pair) or re.search("['\"]", repr(literal(pair.partition("=")[2]))))
+
+
+def hidden(pair: str) -> str:
+    return f"{pair.partition('=')[0]}={HIDDEN}"
+
+
+def short_path(text: str) -> str:
+    path = Path(text)
+    if not path.is_absolute():
+        return text
+    inside = Path.cwd().name and path.is_relative_to(Path.cwd())
+    return str(path.relative_to(Path.cwd())) if inside else ELSEWHERE + path.name
+
+
+def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that apply to the run, as plain values, with no absolute path and no secret."""
+    ours = settings.get("env") in ENV_IDS
+    unused = set(OTHER_KEYWORDS if ours else ENV_KEYWORDS) - {"controls"}
+    if settings.get("task") or settings.get("family"):
+        unused |= {*CLASSIFIER_OPTIONS, "update_freq", "data_dir"}
+    if settings.get("algo") != "ppo":
+        unused |= {"ppo_epochs", "minibatches", "clip_coef"}
+    kept = {key: value for key, value in settings.items() if key not in unused}
+    if kept.get("task"):
+        kept["task"] = str(kept["task"])
+    if pairs := kept.get("env_kwargs"):
+        kept["env_kwargs"] = tuple(p if is_recorded(p) else hidden(p) for p in map(str, pairs))
+    return {key: short_path(v) if isinstance(v, str) else v for key, v in kept.items()}
+
+
+def scrubbed(text: str, env_kwargs: Iterable[str] = ()) -> str:
+    """Free text, such as a traceback, without absolute paths and unrecorded values."""
+    for pair in env_kwargs:
+        if not is_recorded(pair):
+            text, value = text.replace(pair, hidden(pair)), literal(pair.partition("=")[2])
+            # A list or a dict is hidden string by string, as a message may quote only one.
+            parts = [value] if isinstance(value, str) else re.findall(r"[^\s'\"]+", repr(value))
+            for part in filter(None, parts):
+                if len(part) >= _TELLING_LENGTH or (is_secret(pair) and len(part) > 2):
+                    text = text.replace(part, HIDDEN)
+    for folder, short in ((Path.cwd(), ""), (os.environ.get("HOME", ""), ELSEWHERE)):
+        if Path(folder).name:  # these two are known, so their names may hold spaces
+            text = re.sub(rf"(?<![\w.]){re.escape(str(folder))}/", short, text)
+    return _FOLDERS.sub(ELSEWHERE, text)
