@@ -50,7 +50,7 @@ class Sheet:
                         raise UserError(f"line {line} has a NUL. Remove it, or give --encoding.")
                     if text.partition("\n")[2].count(separator) >= max(1, len(cells) - 1):
                         raise csv.Error("a cell takes in the rows below it")
-                    if text.strip() and not (line == 1 and text.startswith("sep=")):  # Excel's hint
+                    if text.strip():
                         yield line, list(map(str.strip, cells))
                     line = first_line + reader.line_num
             except csv.Error as error:

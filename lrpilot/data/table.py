@@ -23,7 +23,7 @@ from lrpilot.data.numerals import (
 )
 from lrpilot.data.parts import Corpus, Part
 from lrpilot.data.sheet import UNICODE, Sheet
-from lrpilot.data.text import listed
+from lrpilot.data.text import as_name, listed
 from lrpilot.errors import UserError
 
 _PIXEL = re.compile(r"(pixel|pix|px)[ _]?\d+|\d+x\d+", re.IGNORECASE)
@@ -91,7 +91,7 @@ def _fault(cell: str, column: int, layout: Layout, mark: str) -> str:
     what = f"holds {cell[:40]!r}" if cell else "is empty"
     what += " (if it should not, give --encoding)" * (not cell.isascii())
     if column == layout.label:
-        return f"{what}. Write a class's name or whole number there, or change --label-column."
+        return f"{what}. Write a class's name or whole number, or change --label-column."
     return (
         f"{what}. Write a float32 number there, with '{mark}' as its decimal mark, or remove that "
         f"line, or give {layout.dropping(column)}"
@@ -102,7 +102,7 @@ def _class_of(cell: str, mark: str) -> str | None:
     """1.0 and 1 are one class. A gap or a fraction is none."""
     value = None if cell.isalpha() or re.search(UNITS, cell) else parse_number(cell, mark)
     if value is None or abs(value) >= 2**53:
-        return None if not cell or cell in MISSING else cell
+        return None if not cell or cell in MISSING else as_name(cell)
     return str(int(value)) if value.is_integer() else None
 
 

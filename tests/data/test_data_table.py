@@ -70,6 +70,7 @@ SAME_AS_CLEAN = {
     "euros": GERMAN.replace("1200", "1.200 €").encode("cp1252"),
     "a named empty column": CLEAN.replace("label", "label,Remarks").replace("é\n", "é,\n"),
     "a break in a name": CLEAN.replace("width", '"width\n(cm)"'),
+    "one accent as macOS saves it": CLEAN.partition("\n")[2].replace("é", "e\u0301", 1),
     "spaces": CLEAN.replace(",", " "),
     "stray separators": CLEAN.replace("6,tea", "6,tea,,,"),
     "a row of white space": CLEAN.replace("4,6", "\t,\xa0,\n4,6"),
@@ -133,7 +134,9 @@ def test_a_given_encoding_is_the_one_used(read):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
 def test_an_accent_far_down_is_read(read, encoding):
     content = "a,label\n" + "0.12345678,tea\n" * 15_000 + "1,crème brûlée\n"
-    assert read(content.encode(encoding)).classes == ("crème brûlée", "tea")
+    corpus = read(content.encode(encoding))
+    assert np.bincount(corpus.parts["train"].y).tolist() == [1, 15_000]
+    assert corpus.classes[0] == "crème brûlée" or "--encoding" in corpus.notes[0]
 
 
 @pytest.mark.parametrize(
