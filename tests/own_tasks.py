@@ -22,13 +22,17 @@ def network():
     return nn.Sequential(*hidden, nn.Tanh(), nn.Linear(16, 1))
 
 
+def mse(model, batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+
+
 def regression(device):
     shuffling = {"shuffle": True, "generator": torch.Generator()}
     return lrpilot.Task(
         model=network,
         train=DataLoader(TensorDataset(*points(200, 0)), 16, **shuffling),
         val=DataLoader(TensorDataset(*points(100, 1)), 64),
-        loss=lambda model, batch: F.mse_loss(model(batch[0]), batch[1]),
+        loss=mse,
         optimizer=lambda groups: torch.optim.AdamW(groups, 2e-3),
         steps=30,
         clip=1.0,
@@ -45,7 +49,7 @@ def nesterov():
 
 
 def negative():
-    return changed(loss=lambda model, batch: F.mse_loss(model(batch[0]), batch[1]) - 5)
+    return changed(loss=lambda model, batch: mse(model, batch) - 5)
 
 
 def with_workers(device):
@@ -71,7 +75,7 @@ def with_workers(device):
 class Endless(IterableDataset):
     def __iter__(self):
         while True:
-            yield points(4, random.randrange(10**9))
+            yield from [points(8, random.randrange(10**9))] * 10
 
 
 def streams(device):

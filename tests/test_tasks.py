@@ -1,5 +1,6 @@
 """`lrpilot.Task` in the environments, and the same controller in a plain loop."""
 
+import functools
 import random
 
 import gymnasium
@@ -7,19 +8,17 @@ import numpy as np
 import own_tasks
 import pytest
 import torch
-from own_tasks import changed, network, points
+from own_tasks import changed, mse, network, points
 from support import lively_checkpoint
 from torch import nn
 
 from lrpilot import checkpoint
-from lrpilot.commands.compare.runner import train
-from lrpilot.commands.compare.settings import Job
+from lrpilot.commands.compare import methods
+from lrpilot.commands.compare.loop import train
 from lrpilot.control.driver import replay
 from lrpilot.envs import DISCRETE, PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.errors import UserError
-from lrpilot.scheduler import controls_of
-from lrpilot.tasks.fingerprint import fingerprint
 
 KINDS = ["regression", "nesterov", "negative", "with_workers", "streams", "hugging_face"]
 
@@ -79,37 +78,66 @@ def test_the_held_out_loss_is_a_mean_over_examples():
     assert loss == pytest.approx((model.eval()(x) - y).square().mean().item())
 
 
+def late_start():
+    """Its loss is switched on at the eighth step."""
+
+    def train():
+        for step in range(30):
+            yield *points(16, step), float(step >= 7)
+
+    def loss(model, batch):
+        return mse(model, batch) * (batch[2] if model.training else 1)
+
+    return changed(train=train, loss=loss)
+
+
+def overfits():
+    noise = [(points(16, 0)[0], points(16, 1)[1])]
+    return changed(train=noise, steps=90, clip=None, model=lambda: nn.Sequential(*wide_layers()))
+
+
+def wide_layers():
+    return nn.Linear(8, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 64), nn.Linear(64, 1)
+
+
 @pytest.mark.parametrize(
-    "source",
+    ("source", "sign"),
     [
-        {"task": "own_tasks:regression"},
-        {"task": "own_tasks:nesterov"},
-        {"architecture": "mlp", "steps": 40, "val_size": 100},
-        {"architecture": "lenet5", "steps": 20, "val_size": 100, "trainee_optimizer": "sgd"},
+        ({"task": "own_tasks:regression"}, "decision"),
+        ({"task": "own_tasks:nesterov"}, "decision"),
+        ({"task": "test_tasks:late_start"}, "wait"),
+        ({"task": "test_tasks:overfits"}, "ceiling"),
+        ({"architecture": "mlp", "steps": 40, "val_size": 100}, "decision"),
+        (
+            {"architecture": "lenet5", "steps": 20, "val_size": 100, "trainee_optimizer": "sgd"},
+            "lr",
+        ),
     ],
 )
-def test_all_controls_are_the_same_in_a_plain_loop(source, tmp_path):
+def test_an_episode_and_a_plain_loop_get_the_same_signals_and_guards(source, sign, tmp_path):
     options = {"controls": "all", "max_steps": 6, "initial_lr": 1e-3, "action_range": 2.0}
     path = lively_checkpoint(tmp_path / "c.dat", PILOT, **options)
-    actor, batch = (
-        checkpoint.actor_of(checkpoint.load(path)),
-        EpisodeBatch(PILOT, 1, "cpu", source | options),
-    )
+    batch = EpisodeBatch(PILOT, 1, "cpu", source | options)
+    actor = checkpoint.actor_of(checkpoint.load(path))
     batch.reset({0: np.random.default_rng(0)}, {0: 5})
     ours, memory = batch.episodes[0], actor.initial_state(1)
     while not ours.done:
         action, memory = actor.act(ours.observation[None], memory)
         batch.step({0: action[0]})
 
-    job = Job(checkpoint=str(path), **source)
-    model, method, _, _ = train(job, job.build(), "pilot", 1e-3, 5)
+    task = ours.task
+    pilot = functools.partial(methods.pilot_lr, task, checkpoint=path)
+    model, method, _, _ = train(task, 5, pilot, task.validations)
+    theirs = method.scheduler._driver
     tables = [
-        [[step.rate, *step.factors, step.momentum] for step in steps]
-        for steps in (replay(ours.driver), controls_of(method.scheduler.state_dict()))
+        [[step.rate, *step.factors, step.momentum] for step in replay(driver)]
+        for driver in (ours.driver, theirs)
     ]
     assert np.ptp(tables[0], axis=0)[1:].min() > 0.01
-    np.testing.assert_allclose(*tables, rtol=5e-3)
-    assert job.build().score(model, "val").loss == pytest.approx(ours.val_loss, rel=5e-3)
+    np.testing.assert_allclose(*tables, rtol=1e-5 if "task" in source else 5e-3)
+    assert task.score(model, "val").loss == pytest.approx(ours.val_loss, rel=5e-3)
+    assert sign in str(ours.driver.history)
+    assert bool(ours.driver.validations) == ("task" in source)
 
 
 SHARED = network()
@@ -131,8 +159,11 @@ SHARED = network()
         ({"optimizer": torch.optim.SGD(SHARED.parameters())}, "optimizer is a SGD"),
         ({"optimizer": lambda groups: torch.optim.SGD(SHARED.parameters())}, "other weights"),
         ({"train": iter([points(4, 0)])}, "train is an iterator"),
-        ({"train": []}, "train yields no batches"),
-        ({"val": [(torch.ones(2, 3), torch.ones(2, 1))]}, "val fails"),
+        ({"train": []}, "train: it yields no batches"),
+        ({"val": [(torch.ones(2, 3), torch.ones(2, 1))]}, "on held-out data fails at own_tasks"),
+        ({"metric": lambda model, batch: {"accuracy": 1}}, "returned a dict. Return one number"),
+        ({"metric": lambda model, batch: batch[7]}, r"metric\(model, batch\) fails at test_tasks"),
+        ({"maximize": True}, "maximize is for a metric"),
         ({"steps": 0, "clip": -1}, "(?s)steps is 0.*clip is -1"),
     ],
 )
@@ -152,15 +183,3 @@ def test_a_mistake_gets_one_message(parts, message):
 def test_a_wrong_name_gets_one_message(task, message):
     with pytest.raises(UserError, match=message):
         gymnasium.make(PILOT, task=task)
-
-
-def test_the_fingerprint_follows_the_content():
-    others = [
-        {"val": [points(100, 2)]},
-        {"train": [points(16, 2)]},
-        {"clip": 2.0},
-        {"optimizer": torch.optim.Adam},
-        {"model": lambda: nn.Linear(8, 1)},
-    ]
-    assert fingerprint(changed(), 0) == fingerprint(changed(), 0)
-    assert len({fingerprint(changed(**parts), 0) for parts in ({}, *others)}) == 6

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,8 +14,9 @@ from torch import Tensor
 from lrpilot.control.controls import Controls
 from lrpilot.control.formulations import FORMULATIONS
 from lrpilot.control.rules import Reading
-from lrpilot.envs.episode import Episode, env_spaces, new_episode
+from lrpilot.envs.episode import DirectEpisode, Episode, LevelEpisode, env_spaces
 from lrpilot.envs.options import EnvOptions, checked_options
+from lrpilot.envs.returns import Yardstick
 from lrpilot.errors import UserError
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.family.draw import draw_task
@@ -45,6 +47,8 @@ class EpisodeBatch:
         self.env_id, self.device = env_id, find_device(device)
         self.options = [checked_options(env_id, keywords)] * size
         self.spaces = env_spaces(env_id, self.options[0])
+        self.direct = FORMULATIONS[env_id, "level"].rule.observes_validation
+        self._yardsticks = weakref.WeakKeyDictionary[BaseTask, Yardstick]()
         self.episodes: dict[int, Episode] = {}
         self.trainee_rows: dict[int, tuple[Trainees, int]] = {}
         self.tasks: dict[EnvOptions, BaseTask] = {}
@@ -86,7 +90,9 @@ class EpisodeBatch:
             else:
                 self.trainee_rows.pop(i, None)
                 new[task, options][i] = seed
-            self.episodes[i] = new_episode(self.env_id, options, task, rngs[i])
+            yardstick = self._yardsticks.setdefault(task, Yardstick(task))
+            kind = DirectEpisode if self.direct else LevelEpisode
+            self.episodes[i] = kind(self.env_id, options, task, yardstick, rngs[i])
         for (task, options), their_seeds in new.items():
             self.trainee_rows |= _make_trainees(task, options, their_seeds)
 
@@ -116,17 +122,18 @@ class EpisodeBatch:
         """Take one decision in the given slots. The others are left exactly as they are."""
         for i, action in actions.items():
             self.episodes[i].act(action)
-        groups = self._groups(actions)
-        fetched = self._on_device(groups, self._train)
-        for (trainees, rows), arrays in zip(groups.items(), fetched, strict=True):
-            for i, row in rows.items():
-                episode, driver = self.episodes[i], self.episodes[i].driver
-                if unseen := driver.rule.end - driver.step:
-                    driver.advance(arrays["losses"][row, :unseen].tolist(), unseen)
-                reading = trainees.plan.reading(arrays["sample"][row])
-                episode.finish_window(
-                    *_validated(reading, arrays, row) if episode.validates else (reading, None)
-                )
+        slots = list(actions)
+        while slots:
+            groups = self._groups(slots)
+            fetched = self._on_device(groups, self._train)
+            for (trainees, rows), arrays in zip(groups.items(), fetched, strict=True):
+                told = self._told_steps(rows)
+                for i, row in rows.items():
+                    _finish_window(self.episodes[i], trainees, row, arrays, told)
+            slots = [i for i in slots if self.episodes[i].waiting]
+
+    def _told_steps(self, rows: Rows) -> list[int]:
+        return sorted({step for i in rows for step in self.episodes[i].told_steps})
 
     def _train(self, trainees: Trainees, rows: Rows) -> dict[str, Tensor]:
         drivers = {row: self.episodes[i].driver for i, row in rows.items()}
@@ -140,7 +147,7 @@ class EpisodeBatch:
         # A GPU is not held up for the guard: there a back-off comes at the window's end.
         guarded = not trainees.on_cuda and any(driver.alarm for driver in drivers.values())
         plans = [drivers[row].plan() if row in drivers else [] for row in range(trainees.size)]
-        window = trainees.train(plans, guard if guarded else None)
+        window = trainees.train(plans, guard if guarded else None, self._told_steps(rows))
         validates = any(self.episodes[i].validates for i in rows)
         return vars(window) | (self._validate(trainees) if validates else {})
 
@@ -161,7 +168,7 @@ class EpisodeBatch:
         result = trainees.score("val")
         objective = result.loss if result.metric is None else result.metric
         found = {"val_loss": result.loss, "objective": objective}
-        if not FORMULATIONS[self.env_id, "level"].rule.observes_validation:
+        if not self.direct:
             return found
         predictions, weight = result.outputs.softmax(-1), trainees.output_weight()
         return found | {"predictions": predictions, "output_weight": weight}
@@ -175,6 +182,8 @@ class EpisodeBatch:
         ]
 
     def close(self) -> None:
+        for trainees, _ in self.trainee_rows.values():
+            trainees.close()
         for held in (self.trainee_rows, self.episodes, self._drawn, self._first_readings):
             held.clear()
 
@@ -210,3 +219,20 @@ def _validated(reading: Reading, arrays: dict[str, np.ndarray], row: int) -> tup
     extra = {key: arrays[key][row] for key in arrays if key in ("predictions", "output_weight")}
     reading = dataclasses.replace(reading, val_loss=float(arrays["val_loss"][row]), **extra)
     return reading, float(arrays["objective"][row])
+
+
+def _finish_window(
+    episode: Episode, trainees: Trainees, row: int, arrays: dict[str, np.ndarray], told: list[int]
+) -> None:
+    """`told` are the steps after which any of these trainees' rows was validated."""
+    driver, sample = episode.driver, arrays["sample"][row]
+    if unseen := driver.rule.end - driver.step:
+        driver.advance(arrays["losses"][row, :unseen].tolist(), unseen)
+    for step in episode.told_steps:
+        driver.observe_validation(float(arrays["validations"][row, told.index(step)]))
+    reading, objective = trainees.plan.reading(sample), None
+    if episode.validates:
+        reading, objective = _validated(reading, arrays, row)
+    episode.finish_window(reading, objective, bool(sample[2].any()) or trainees.has_gradient(row))
+    if episode.done:
+        trainees.close()

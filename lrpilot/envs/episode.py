@@ -9,43 +9,39 @@ import numpy as np
 from gymnasium import spaces
 
 from lrpilot.control.driver import EpisodeDriver
-from lrpilot.control.formulations import FORMULATIONS, PILOT, make_rule
+from lrpilot.control.formulations import FORMULATIONS, make_rule
 from lrpilot.control.rules import OBSERVATION_BOUND, Reading, Rule
 from lrpilot.envs.options import EnvOptions
+from lrpilot.envs.returns import DIVERGED_RETURN, Yardstick
 from lrpilot.tasks.base import BaseTask
 
-# Rewards stop getting worse here, so that there is room below them for a diverged trainee.
-WORST_LOG_RISE = math.log(20)
 WORST_LOSS = 100.0
-_LEAST_LOSS = 1e-12
-_TOLD_VALIDATIONS = 8  # in an episode, evenly spaced
 
 
 def env_spaces(env_id: str, options: EnvOptions) -> tuple[spaces.Box, spaces.Space]:
     kind = FORMULATIONS[env_id, options.controls]
-    reach = options.action_range or kind.action_range
+    most = options.action_range or kind.action_range
     actions: dict[str, spaces.Space] = {
         "exponent": spaces.Box(-1.0, 1.0, (kind.actions,)),
-        "factor": spaces.Box(1 / reach, reach, (kind.actions,)),
+        "factor": spaces.Box(1 / most, most, (kind.actions,)),
         "choice": spaces.Discrete(3),
     }
     shape = (len(kind.rule.feature_names),)
     return spaces.Box(-OBSERVATION_BOUND, OBSERVATION_BOUND, shape), actions[kind.action]
 
 
-def new_episode(
-    env_id: str, options: EnvOptions, task: BaseTask, rng: np.random.Generator
-) -> "Episode":
-    if FORMULATIONS[env_id, options.controls].rule.observes_validation:
-        return DirectEpisode(env_id, options, task, rng)
-    return LevelEpisode(options, task)
-
-
 class Episode(ABC):
     def __init__(
-        self, env_id: str, options: EnvOptions, task: BaseTask, first: float | None
+        self,
+        env_id: str,
+        options: EnvOptions,
+        task: BaseTask,
+        yardstick: Yardstick,
+        rng: np.random.Generator,
     ) -> None:
-        traits, shape = task.traits, (task.steps, options.max_steps, options.action_range, first)
+        self.options, self.task, self.yardstick, self.rng = options, task, yardstick, rng
+        first, traits = options.initial_lr or self._first_level(), task.traits
+        shape = (task.steps, options.max_steps, options.action_range, first)
         rule = make_rule(
             env_id, *shape, traits.adaptive, options.controls, traits.momentum, traits.has_roles
         )
@@ -53,9 +49,10 @@ class Episode(ABC):
         self.driver = EpisodeDriver(
             rule, backs_off if options.back_off is None else options.back_off
         )
-        self.reward, self.terminated, self.truncated, self.diverged = 0.0, False, False, False
-        self.train_loss = self.val_loss = self.objective = self.lr = 0.0
-        self.task = task
+        self.terminated = self.truncated = self.diverged = False
+        self.waiting = False  # for a gradient, before the next decision
+        self.reward = self.total = self.train_loss = self.val_loss = self.objective = self.lr = 0.0
+        self.val_losses: deque[float] = deque(maxlen=5)
         self.observation = np.zeros(0, dtype=np.float32)
 
     @property
@@ -67,8 +64,20 @@ class Episode(ABC):
         return self.terminated or self.truncated
 
     @property
+    def validates(self) -> bool:
+        """Whether the current window ends with a validation, for the reward."""
+        due = self.rule.decision % (self.options.val_freq or 1) == 0 and not self.waiting
+        return due or self.rule.finished
+
+    @property
+    def told_steps(self) -> list[int]:
+        """After these steps of the window, the controller is told the validation loss."""
+        steps = range(self.rule.begin, min(self.rule.end, self.rule.total_steps - 1))
+        return [i for i, step in enumerate(steps) if self.task.validates_after(step)]
+
+    @property
     def info(self) -> dict[str, Any]:
-        """Losses are the last finite ones; `val_loss` is that of the last validation."""
+        """Values are the last finite ones; `val_loss` and `objective` are the last validation's."""
         return {
             "train_loss": self.train_loss,
             "val_loss": self.val_loss,
@@ -79,89 +88,71 @@ class Episode(ABC):
         }
 
     def start(self, reading: Reading, objective: float) -> None:
-        self.objective = objective
         assert reading.val_loss is not None
         finite = math.isfinite(reading.val_loss)
-        self.first_loss = reading.val_loss if finite else WORST_LOSS
-        self.train_loss = self.val_loss = self.first_loss
+        self.train_loss = self.val_loss = reading.val_loss if finite else WORST_LOSS
+        unknown = self.val_loss if self.yardstick.is_loss else 0.0
+        self.first_objective = self.objective = objective if math.isfinite(objective) else unknown
         self.lr, self.observation = self.rule.level, self.driver.observe(reading)
-
-    def finish_window(self, reading: Reading, objective: float | None) -> None:
-        train_loss = sum(self.driver.losses) / len(self.driver.losses)
-        val_loss = self.val_loss if reading.val_loss is None else reading.val_loss
-        self.lr = self.rule.rate(self.rule.end - 1)
-        self.diverged = self.terminated = not math.isfinite(train_loss + val_loss)
-        if not self.diverged:
-            self.train_loss, self.val_loss = train_loss, val_loss
-            self.objective = self.objective if objective is None else objective
-            if self.tells_validation:
-                self.driver.observe_validation(val_loss)
-            self.observation = self.driver.observe(reading)
-        self._score()
 
     def act(self, action: Any) -> None:
         self.driver.act(action)
 
-    @property
-    def validates(self) -> bool:
-        """Whether the current window ends with a validation."""
-        return True
+    def finish_window(self, reading: Reading, objective: float | None, has_gradient: bool) -> None:
+        """`has_gradient` is about all of the weights, where the reading is about a sample."""
+        driver, rule = self.driver, self.rule
+        train_loss = sum(driver.losses) / len(driver.losses)
+        val_loss = self.val_loss if reading.val_loss is None else reading.val_loss
+        # A metric such as a correlation may be undefined for a while. Only the last must exist.
+        if objective is None or not (math.isfinite(objective) or rule.finished):
+            objective = self.objective
+        self.lr, self.waiting = rule.rate(rule.end - 1), False
+        self.diverged = self.terminated = not math.isfinite(train_loss + val_loss + objective)
+        if not self.diverged:
+            self.train_loss, self.val_loss, self.objective = train_loss, val_loss, objective
+            self.yardstick.see(objective, driver.losses)
+            decides = not (rule.finished or rule.observes_validation)
+            self.waiting = decides and driver.lacks_gradient(reading, has_gradient)
+            if self.waiting:
+                return driver.wait()
+            self.observation = driver.observe(reading)
+        self._score()
 
-    @property
-    def tells_validation(self) -> bool:
-        """Whether the controller is told it, as by `PilotLR.observe_validation`."""
-        return False
+    @abstractmethod
+    def _first_level(self) -> float | None: ...
 
     @abstractmethod
     def _score(self) -> None: ...
 
 
 class LevelEpisode(Episode):
-    """The rewards add up to the log of the first validation loss over the last."""
+    """The rewards add up to how far the objective has come: see `Yardstick`."""
 
-    def __init__(self, options: EnvOptions, task: BaseTask) -> None:
-        super().__init__(PILOT, options, task, options.initial_lr or task.start_level)
-        self.val_freq, self.total = options.val_freq or 1, 0.0
-        self.told = _TOLD_VALIDATIONS * task.gives_validation
-
-    @property
-    def validates(self) -> bool:
-        due = self.rule.finished or self.rule.decision % self.val_freq == 0
-        return due or self.tells_validation
-
-    @property
-    def tells_validation(self) -> bool:
-        rule = self.rule
-        return rule.begin * self.told // rule.total_steps < rule.end * self.told // rule.total_steps
+    def _first_level(self) -> float | None:
+        return self.task.start_level
 
     def _score(self) -> None:
-        # This is the log of the ratio, carried on through zero for losses that can be negative.
-        fall = math.asinh(self.first_loss / _LEAST_LOSS) - math.asinh(self.val_loss / _LEAST_LOSS)
-        total = -WORST_LOG_RISE - 1 if self.diverged else max(fall, -WORST_LOG_RISE)
+        earned = self.yardstick.earned(self.first_objective, self.objective)
+        total = DIVERGED_RETURN if self.diverged else earned
         self.reward, self.total = total - self.total, total
         self.terminated |= self.rule.finished
 
 
 class DirectEpisode(Episode):
-    """The reward is minus the validation loss."""
+    """The reward is minus the validation loss, or the metric, turned so that more is better."""
 
-    def __init__(
-        self, env_id: str, options: EnvOptions, task: BaseTask, rng: np.random.Generator
-    ) -> None:
-        first = options.initial_lr or float(rng.choice([1e-2, 1e-3, 1e-4]))
-        super().__init__(env_id, options, task, first)
-        self.rng, self.noise = rng, options.lr_noise
-        self.recent: deque[float] = deque(maxlen=5)
+    def _first_level(self) -> float:
+        return float(self.rng.choice([1e-2, 1e-3, 1e-4]))
 
     def act(self, action: Any) -> None:
-        noisy = self.noise and self.rule.decision > 0
-        self.driver.act(action, noise=float(self.rng.normal(0, self.noise)) if noisy else 0.0)
+        spread = self.options.lr_noise if self.rule.decision else 0.0
+        self.driver.act(action, noise=float(self.rng.normal(0, spread)) if spread else 0.0)
 
     def _score(self) -> None:
         if self.diverged:  # pays for every decision that it skips
             self.reward = -WORST_LOSS * (self.rule.decisions - self.rule.decision + 2)
             return
-        self.reward = -min(self.val_loss, WORST_LOSS)
-        self.recent.append(self.val_loss)
-        self.terminated = len(self.recent) == 5 and max(self.recent) - min(self.recent) <= 1e-7
+        self.reward = -min(self.yardstick.cost(self.objective), WORST_LOSS)
+        self.val_losses.append(self.val_loss)
+        self.terminated = len(self.val_losses) == 5 and bool(np.ptp(self.val_losses) <= 1e-7)
         self.truncated = self.rule.finished

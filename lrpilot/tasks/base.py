@@ -14,6 +14,8 @@ from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.watch.groups import is_adaptive, own_momentum, own_rate, role_of
 from lrpilot.watch.roles import param_groups
 
+VALIDATIONS = 8  # in a run that hands over its validation loss
+
 
 class OptimizerTraits(NamedTuple):
     rate: float  # untuned: the one that it is built with
@@ -58,7 +60,7 @@ class BaseTask(ABC):
     clip: float | None = None
     stacks_well: bool = False  # whether several trainees run faster stacked than in a loop
     start_level: float | None = None
-    gives_validation: bool = False  # whether its episodes tell the controller a validation loss
+    validations: int = 0  # how often in a run the controller is told the validation loss
     maximize: bool = False  # whether a higher `Score.objective` is better
 
     @property
@@ -95,6 +97,14 @@ class BaseTask(ABC):
     def objective_name(self) -> str:
         return "loss"
 
+    def validates_after(self, step: int) -> bool:
+        """Whether the controller is told the validation loss after this step, counted from 0."""
+        return step * self.validations // self.steps < (step + 1) * self.validations // self.steps
+
+    def blaming(self, part: str) -> contextlib.AbstractContextManager[None]:
+        """Where the code is the user's, its errors become one message."""
+        return contextlib.nullcontext()
+
     def with_test(self) -> Self:
         """The same task, with test examples that are no part of its validation."""
         return self
@@ -126,6 +136,7 @@ class BaseTask(ABC):
         return PrivateRandomness(self.device, seed)
 
     def backward(self, model: nn.Module, loss: Tensor) -> None:
-        loss.backward()
-        if self.clip:
-            nn.utils.clip_grad_norm_(model.parameters(), self.clip)
+        with self.blaming("loss.backward()"):
+            loss.backward()
+            if self.clip:
+                nn.utils.clip_grad_norm_(model.parameters(), self.clip)

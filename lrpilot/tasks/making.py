@@ -16,8 +16,8 @@ from lrpilot.tasks.examples import resident_data
 from lrpilot.tasks.options import TaskOptions
 from lrpilot.tasks.own import Task
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
-from lrpilot.tasks.trial import blamed_on, try_classifier, try_own_task
-from lrpilot.tasks.user_code import load_function
+from lrpilot.tasks.trial import try_classifier, try_own_task
+from lrpilot.tasks.user_code import load_function, running_users_code
 
 
 def find_device(name: str | int | torch.device) -> torch.device:
@@ -41,7 +41,10 @@ def make_task(
     if options.task is None:
         return _classifier(options, device, decisions, steps_each)
     task: Any = _users_task(options.task, device)
-    return dataclasses.replace(task, steps=options.steps) if options.steps else task
+    task = dataclasses.replace(task, steps=options.steps) if options.steps else task
+    if isinstance(task, Task) and multiprocessing.parent_process() is None:
+        try_own_task(task)  # a worker's parent has tried it
+    return task
 
 
 def _users_task(source: Any, device: torch.device) -> BaseTask:
@@ -49,14 +52,12 @@ def _users_task(source: Any, device: torch.device) -> BaseTask:
     name = source if isinstance(source, str) else getattr(source, "__name__", "your task")
     task = load_function(source) if isinstance(source, str) else source
     if callable(task):
-        with blamed_on(name):
+        with running_users_code(name):
             task = task(device) if inspect.signature(task).parameters else task()
     if not isinstance(task, BaseTask):
         raise UserError(f"{name} must return a lrpilot.Task, not a {type(task).__name__}.")
     if isinstance(task, Task):
-        task = dataclasses.replace(task, name=task.name or name, place=device)
-        if multiprocessing.parent_process() is None:  # a worker's parent has tried it
-            try_own_task(task)
+        return dataclasses.replace(task, name=task.name or name, place=device)
     return task
 
 

@@ -1,48 +1,34 @@
 """`lrpilot.Task`: a training job in the parts that people already have."""
 
 import contextlib
-import copy
+import dataclasses
+import functools
 import itertools
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader
 
 from lrpilot.errors import UserError, refuse
-from lrpilot.fields import COUNT, POSITIVE
-from lrpilot.tasks.base import BaseTask, Score, evaluating
-from lrpilot.tasks.randomness import PrivateRandomness
+from lrpilot.fields import COUNT, POSITIVE, WHOLE
+from lrpilot.tasks import sources
+from lrpilot.tasks.base import VALIDATIONS, BaseTask, Score, evaluating
+from lrpilot.tasks.blame import blamed_on
+from lrpilot.tasks.randomness import PrivateRandomness, own_stream_once_seeded, seeds_varied
+from lrpilot.tasks.sources import Batches
 
-Batches = Iterable[Any] | Callable[[], Iterable[Any]]
-STREAM_BATCHES = 200  # that score a held-out stream without a length, which may never end
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    if hasattr(batch, "to"):  # tensors, and the batches of Hugging Face and of graph libraries
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        return {key: to_device(value, device) for key, value in batch.items()}
-    if isinstance(batch, tuple | list):
-        parts = [to_device(part, device) for part in batch]
-        return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
-    return batch
-
-
-def _first_tensor(value: Any) -> Tensor | None:
-    leaves = tree_leaves(dict(value) if isinstance(value, Mapping) else value)
-    return next((leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.dim()), None)
-
-
-def _length(source: Any) -> int | None:
-    with contextlib.suppress(TypeError):
-        return len(source)
-    return None
+STREAM_BATCHES = 200  # that score a held-out stream without an end
+_FORMS = {
+    "model": "lambda: MyModel()",
+    "loss": "lambda model, batch: criterion(model(batch[0]), batch[1])",
+    "optimizer": "lambda groups: torch.optim.AdamW(groups)",
+    "metric": "lambda model, batch: (model(batch[0]).argmax(-1) == batch[1]).float().mean()",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +38,7 @@ class Task(BaseTask):
     Args:
         model: returns a fresh `nn.Module` at each call.
         train, val, test: each yields batches again and again: a DataLoader, a list, or a function
-            that returns an iterator. Without `test`, results are reported on `val`.
+            that returns an iterator. Without `test`, `compare` reports on half of `val`.
         loss: from the model and a batch, which is on the device, to the batch's mean loss.
         optimizer: from `param_groups(model)` to an optimizer. The rate that it is built with is
             the untuned default that a controller is compared with.
@@ -61,6 +47,8 @@ class Task(BaseTask):
         metric: from the model and a held-out batch to the batch's mean score, such as accuracy.
             It takes the loss's place as the objective of training, the verdict and `compare`.
         maximize: whether a higher metric is better.
+        validations: how often in a run the controller is told the validation loss, as by
+            `PilotLR.observe_validation`. 0 is for a loop that never does.
     """
 
     model: Callable[[], nn.Module]
@@ -75,20 +63,19 @@ class Task(BaseTask):
     _: KW_ONLY
     metric: Callable[[nn.Module, Any], Tensor | float] | None = None
     maximize: bool = False
+    validations: int = VALIDATIONS
     place: torch.device = field(default=torch.device("cpu"), repr=False)  # lrpilot sets it
 
     def __post_init__(self) -> None:
         refuse([f"Task's {problem}" for problem in self._problems()])
 
     def _problems(self) -> Iterator[str]:
-        for name, form in {
-            "model": "lambda: MyModel()",
-            "loss": "lambda model, batch: criterion(model(batch[0]), batch[1])",
-            "optimizer": "lambda groups: torch.optim.AdamW(groups)",
-        }.items():
-            if isinstance(value := getattr(self, name), nn.Module) or not callable(value):
+        for name, form in _FORMS.items():
+            value = getattr(self, name)
+            is_function = callable(value) and not isinstance(value, nn.Module)
+            if not is_function and (name, value) != ("metric", None):
                 yield f"{name} is a {type(value).__name__}; give a function, such as {form}."
-        for name, source in self._sources().items():
+        for name, source in self._sources.items():
             if isinstance(source, Iterator):
                 yield (
                     f"{name} is an iterator, which cannot start again. Give a DataLoader, a list, "
@@ -96,14 +83,29 @@ class Task(BaseTask):
                 )
             elif not (callable(source) or isinstance(source, Iterable)):
                 yield f"{name} is a {type(source).__name__}; give batches, such as a DataLoader."
-        if not COUNT[0](self.steps):
-            yield f"steps is {self.steps!r}; it must be {COUNT[1]}."
+        for name, (is_good, wanted) in {"steps": COUNT, "validations": WHOLE}.items():
+            if not is_good(value := getattr(self, name)):
+                yield f"{name} is {value!r}; it must be {wanted}."
         if self.clip is not None and not (isinstance(self.clip, int | float) and self.clip > 0):
             yield f"clip is {self.clip!r}; it must be {POSITIVE[1]}, or None."
+        if self.maximize not in (True, False):
+            yield f"maximize is {self.maximize!r}; it must be True or False."
+        elif self.maximize and self.metric is None:
+            yield "maximize is for a metric; the loss is always minimised. Give metric= too."
 
-    def _sources(self) -> dict[str, Any]:
+    @property
+    def _sources(self) -> dict[str, Batches]:
         test = {} if self.test is None else {"test": self.test}
         return {"train": self.train, "val": self.val, **test}
+
+    @functools.cached_property
+    def _endless(self) -> list[str]:
+        """The held-out parts that cannot be scored whole."""
+        endless = []
+        for part in self._sources.keys() - {"train"}:
+            with self.blaming(part), self.randomness(0).active():
+                endless += [] if sources.ends(self._sources[part]) else [part]
+        return sorted(endless)
 
     @property
     def device(self) -> torch.device:
@@ -115,74 +117,102 @@ class Task(BaseTask):
 
     @property
     def objective_name(self) -> str:
-        name = "loss" if self.metric is None else getattr(self.metric, "__name__", "")
-        return name if name.isidentifier() and (name == "loss") == (not self.metric) else "metric"
+        if self.metric is None:
+            return "loss"
+        name = getattr(self.metric, "__name__", "")
+        return name if name.isidentifier() and name != "loss" else "metric"
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"Note: the task's {part} does not seem to end, so its first {STREAM_BATCHES} batches "
+            "are scored. One with a length is scored whole."
+            for part in self._endless
+        ]
+
+    def blaming(self, part: str) -> contextlib.AbstractContextManager[None]:
+        return blamed_on(f"{self.name or 'Task'}: {part}")
+
+    def with_test(self) -> Self:
+        if self.test is not None:
+            return self
+        with self.blaming("val"), self.randomness(0).active():
+            val, test = sources.halves(self.val)
+        return dataclasses.replace(self, val=val, test=test)
 
     def randomness(self, seed: int) -> PrivateRandomness:
-        owners = list(self._sources().values())
-        for path in ("batch_sampler", "sampler", "dataset"):
-            owners += [getattr(owner, path, None) for owner in owners]
-        found = [getattr(owner, "generator", None) for owner in owners]
-        generators = [one for one in found if isinstance(one, torch.Generator)]
-        return PrivateRandomness(self.device, seed, generators)
+        return PrivateRandomness(self.device, seed, sources.generators_of(self._sources.values()))
 
     def new_model(self, seed: int) -> nn.Module:
-        with self.randomness(seed).active():
+        with self.randomness(seed).active(), seeds_varied(seed), self.blaming("model()"):
             model = self.model()
-        if not isinstance(model, nn.Module):
-            raise UserError(f"it returned {type(model).__name__}. Return a torch.nn.Module.")
-        # `from_pretrained` returns a model in eval mode.
-        return (model if model.training else model.train()).to(self.device)
+            if not isinstance(model, nn.Module):
+                raise UserError(f"it returned {type(model).__name__}. Return a torch.nn.Module.")
+            # `from_pretrained` returns a model in eval mode.
+            return (model if model.training else model.train()).to(self.device)
 
     def new_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
-        return self.optimizer(groups)
+        with self.blaming("optimizer(groups)"):
+            optimizer = self.optimizer(groups)
+            if not isinstance(optimizer, Optimizer):
+                kind = type(optimizer).__name__
+                raise UserError(f"it returned {kind}. Return the optimizer alone.")
+        return optimizer
 
-    def _passes(self, part: str) -> Iterator[Iterator[Any]]:
-        source = self._sources().get(part, self.val)
-        if isinstance(source, DataLoader):  # persistent workers would keep an earlier seed
-            source = copy.copy(source)
-            source._iterator = None
-        while True:
-            batches = iter(source if isinstance(source, Iterable) else source())
-            if (first := next(batches, None)) is None:
-                raise UserError(
-                    f"Task's {part} yields no batches. It must do so each time that it is read: "
-                    "check its data, and `drop_last`."
-                )
-            yield (to_device(batch, self.device) for batch in itertools.chain([first], batches))
+    def _read(self, part: str, batches: Iterator[Any]) -> Iterator[Any]:
+        with self.blaming(part):
+            for batch in batches:
+                yield sources.to_device(batch, self.device)
 
     def batches(self, seed: int) -> Iterator[Any]:
         """Read them with the run's `randomness` active."""
-        return itertools.chain.from_iterable(self._passes("train"))
-
-    def batch_loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return self.loss(model, batch)
+        stream = itertools.chain.from_iterable(sources.passes(self.train))
+        return self._read("train", own_stream_once_seeded(stream, self.device, seed + 2))
 
     def held_out(self, part: str) -> Iterator[Any]:
-        sized = _length(self._sources().get(part, self.val)) is not None
-        return itertools.islice(next(self._passes(part)), None if sized else STREAM_BATCHES)
+        part = part if part in self._sources else "val"
+        one_pass = itertools.islice(sources.passes(self._sources[part]), 1)
+        batches = self._read(part, itertools.chain.from_iterable(one_pass))
+        return itertools.islice(batches, STREAM_BATCHES if part in self._endless else None)
+
+    def batch_loss(self, model: nn.Module, batch: Any) -> Tensor:
+        with self.blaming("loss(model, batch)" + " on held-out data" * (not model.training)):
+            loss = _unless_diverged(self.loss, model, batch)
+            if not torch.is_tensor(loss):
+                cure = "its `.loss`" if hasattr(loss, "loss") else "the loss as a tensor"
+                raise UserError(f"it returned a {type(loss).__name__}. Return {cure}.")
+            if loss.numel() != 1:
+                raise UserError(f"it returned shape {tuple(loss.shape)}. Return its mean.")
+        return loss.reshape(())
+
+    def _batch_metric(self, model: nn.Module, batch: Any) -> Tensor:
+        assert self.metric is not None
+        with self.blaming("metric(model, batch)"):
+            value = _unless_diverged(self.metric, model, batch)
+            try:
+                return torch.as_tensor(value, dtype=torch.float64, device=self.device).mean()
+            except (TypeError, ValueError) as error:
+                kind = type(value).__name__
+                raise UserError(f"it returned a {kind}. Return one number.") from error
 
     def score(self, model: nn.Module, part: str) -> Score:
         """Batches count by their size. A loss that draws noise gets the same noise every time."""
-        outputs, losses, metrics, sizes = list[Tensor](), [], [], []
+        outputs, values, sizes = list[Tensor](), [], []
 
         def keep_first(module: nn.Module, inputs: Any, result: Any) -> None:
-            if not outputs and (found := _first_tensor(result)) is not None:
+            if not outputs and (found := sources.first_tensor(result)) is not None:
                 outputs.append(found.flatten(0, -2)[:256] if found.dim() > 1 else found[None])
 
         hook = model.register_forward_hook(keep_first)
         with hook, evaluating(model), self.randomness(0).active():
             for batch in self.held_out(part):
-                losses.append(self.loss(model, batch).reshape(()).double())
+                sizes.append(sources.size_of(batch))
+                values.append(self.batch_loss(model, batch).double())
                 if self.metric is not None:
-                    metrics.append(
-                        float(torch.as_tensor(self.metric(model, batch)).double().mean())
-                    )
-                sizes.append(1 if (first := _first_tensor(batch)) is None else len(first))
-        mean = torch.stack(losses).cpu() @ torch.tensor(sizes).double() / sum(sizes)
-        metric = statistics.fmean(metrics, sizes) if metrics else None
-        outputs = outputs or [torch.zeros(1, 1, device=self.device)]
-        return Score(float(mean), None, outputs, metric)
+                    values.append(self._batch_metric(model, batch))
+        table = torch.stack(values).cpu().view(len(sizes), -1)  # [batches, loss and any metric]
+        loss, *metric = (torch.tensor(sizes).double() @ table / sum(sizes)).tolist()
+        return Score(loss, None, outputs or [torch.zeros(1, 1, device=self.device)], *metric)
 
     def content(self, seed: int) -> Iterator[Any]:
         yield self.steps, self.clip
@@ -190,3 +220,14 @@ class Task(BaseTask):
             yield from itertools.islice(self.batches(seed), self.steps)
             for part in ("val", "test"):
                 yield from self.held_out(part)
+
+
+def _unless_diverged(function: Callable[..., Any], model: nn.Module, batch: Any) -> Any:
+    """NaN where it refuses the outputs of a diverged model, as `torch.distributions` does."""
+    try:
+        return function(model, batch)
+    except (ValueError, RuntimeError, AssertionError) as error:
+        total = torch.stack([p.float().sum() for p in model.parameters()]).sum()
+        if total.isfinite() and not re.search(r"\bnan\b", str(error)):
+            raise
+        return total * math.nan

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lrpilot.tasks.base import BaseTask, OptimizerTraits, Score, evaluating
 from lrpilot.tasks.examples import BatchOrder, Examples, TaskData, example_losses
+from lrpilot.tasks.randomness import seeds_varied
 
 _EVALUATION_BATCH = 250
 
@@ -64,7 +65,7 @@ class TensorTask(BaseTask):
     start_level: float | None = None
     draws_randomness: bool = True  # as dropout does; False where that is known not to happen
     roles: bool = True  # False trains it as a plain optimizer would
-    gives_validation: bool = False
+    validations: int = 0
     usual_level: float | None = None  # where a sweep should start
 
     @property
@@ -87,7 +88,7 @@ class TensorTask(BaseTask):
         return self.data.summary.splitlines()
 
     def new_model(self, seed: int) -> nn.Module:
-        with self.randomness(seed).active(), self.device:
+        with self.randomness(seed).active(), seeds_varied(seed), self.device:
             return self.build().to(self.device)
 
     def new_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

@@ -1,75 +1,41 @@
-"""Tries a task once, so that a mistake in it ends in one message and not in a worker's crash."""
+"""Tries a task once, so that a mistake in it ends in one message before any process starts."""
 
-import contextlib
-import traceback
-from collections.abc import Iterator
-from pathlib import Path
+import dataclasses
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
-from lrpilot.tasks.base import evaluating
 from lrpilot.tasks.own import Task
 from lrpilot.tasks.tensors import TensorTask
-from lrpilot.tasks.user_code import is_users_file
-from lrpilot.watch.roles import param_groups
-
-
-@contextlib.contextmanager
-def blamed_on(what: str) -> Iterator[None]:
-    """Names the last line of the user's own code that the error went through."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{what}: {error}") from error
-    except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
-        where = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
-        raise UserError(f"{what} fails{where}: {type(error).__name__}: {error}") from error
-
-
-def _check_loss(loss: object) -> torch.Tensor:
-    if not torch.is_tensor(loss):
-        cure = "Return its `.loss`." if hasattr(loss, "loss") else "Return the loss as a tensor."
-        raise UserError(f"it returned a {type(loss).__name__}. {cure}")
-    if loss.numel() != 1:
-        raise UserError(f"it returned a tensor of shape {tuple(loss.shape)}. Return its mean.")
-    return loss
 
 
 def try_own_task(task: Task) -> None:
-    with blamed_on(f"{task.name}: model()"):
-        model, second = task.new_model(0), task.new_model(1)
-        groups = param_groups(model)
-        weights = {id(p) for group in groups for p in group["params"]}
+    model, second = task.new_model(0), task.new_model(1)
+    with task.blaming("model()"):
+        weights = {id(p) for p in model.parameters() if p.requires_grad}
         if weights & set(map(id, second.parameters())):
             raise UserError(
                 "two calls share weights that learn. Build a new model each time, or return "
                 "copy.deepcopy(model)."
             )
-    with blamed_on(f"{task.name}: optimizer(groups)"):
-        optimizer = task.new_optimizer(groups)
-        if not isinstance(optimizer, Optimizer):
-            raise UserError(f"it returned {type(optimizer).__name__}. Return the optimizer alone.")
+    optimizer = task.optimizer_for(model)
+    with task.blaming("optimizer(groups)"):
         if not weights & {id(p) for group in optimizer.param_groups for p in group["params"]}:
             raise UserError("it holds other weights. Build it from the groups that it is given.")
     with task.randomness(0).active():
-        with blamed_on(f"{task.name}: train"):
-            batch = next(task.batches(0))
-        with blamed_on(f"{task.name}: loss(model, batch)"):
-            loss = _check_loss(task.batch_loss(model, batch))
+        loss = task.batch_loss(model, next(task.batches(0)))
+        with task.blaming("loss(model, batch)"):
             if not loss.requires_grad:
                 raise UserError("it has no gradient. Compute it from the model, and do not detach.")
             if not loss.isfinite():
                 raise UserError(f"it is {loss.item()} before any training. Check the data for NaN.")
-            task.backward(model, loss)
-        with blamed_on(f"{task.name}: optimizer.step()"):
+        task.backward(model, loss)
+        with task.blaming("optimizer.step()"):
             optimizer.step()
         for part in ("val", "test"):
-            with blamed_on(f"{task.name}: {part}"), evaluating(model):
-                _check_loss(task.batch_loss(model, next(task.held_out(part))))
+            one_batch = dataclasses.replace(task, val=[next(task.held_out(part))], test=None)
+            one_batch.score(second, "val")
 
 
 def try_classifier(task: TensorTask) -> bool:

@@ -25,6 +25,7 @@ class Window:
 
     losses: Tensor  # [n, steps]
     sample: Tensor  # [n, 3, layers, coordinates]: see Reading.sample
+    validations: Tensor  # [n, steps that were asked for]: the validation loss after each
 
 
 @dataclass
@@ -56,7 +57,10 @@ class Trainees(ABC):
         return self.plan.network
 
     def train(
-        self, rates: Sequence[Sequence[Controls | float]], guard: Guard | None = None
+        self,
+        rates: Sequence[Sequence[Controls | float]],
+        guard: Guard | None = None,
+        validate_after: Sequence[int] = (),
     ) -> Window:
         """Take a step for each entry. Rows may differ in length, and an empty one rests.
 
@@ -66,6 +70,7 @@ class Trainees(ABC):
         lengths = [len(row) for row in plans]
         longest, samples = max(lengths), dict[int, Tensor]()
         losses = torch.empty(longest, self.size, device=self.device)
+        validations = torch.empty(len(validate_after), self.size, device=self.device)
         resting: list[tuple[Tensor, Tensor]] = []
         with self._running(), torch.enable_grad():
             for step, batch in enumerate(self._batches(lengths)):
@@ -80,12 +85,21 @@ class Trainees(ABC):
                 losses[step] = self._step(batch, now)
                 if before is not None:
                     samples[step + 1] = torch.stack([before, self._weights(), self._gradients()], 1)
+                if step in validate_after:
+                    validations[validate_after.index(step)] = self.score("val").loss
                 for row, rest in guard(losses[step].tolist()).items() if guard else ():
                     plans[row][step + 1 :] = rest
         for part, saved in resting:
             part.copy_(saved)
         rows = [samples[length or longest][row] for row, length in enumerate(lengths)]
-        return Window(losses.T, torch.stack(rows))
+        return Window(losses.T, torch.stack(rows), validations.T)
+
+    def has_gradient(self, row: int) -> bool:
+        """Whether any weight at all had one in the last step. This waits for the device."""
+        return any(grad is not None and bool(grad.any()) for grad in self._all_gradients(row))
+
+    def close(self) -> None:  # noqa: B027
+        """Stop whatever feeds it. It can still be scored, and reset."""
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -130,6 +144,9 @@ class Trainees(ABC):
 
     @abstractmethod
     def _gradients(self) -> Tensor: ...
+
+    @abstractmethod
+    def _all_gradients(self, row: int) -> list[Tensor | None]: ...
 
     def _row_state(self) -> list[Tensor]:
         """Everything that a step changes, as [n, ...] tensors. A lone trainee never rests."""

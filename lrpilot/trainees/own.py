@@ -28,6 +28,9 @@ class OwnTrainee(Trainees):
         self.probe, self.plan = probe_groups(self.optimizer.param_groups)
         self.randomness, self.stream = self.task.randomness(seed + 1), self.task.batches(seed)
 
+    def close(self) -> None:
+        self.stream = iter(())  # a DataLoader's workers end with its iterator
+
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with super()._running(), self.randomness.active():
@@ -43,7 +46,8 @@ class OwnTrainee(Trainees):
         self.task.backward(self.model, loss)
         if self.sampling:  # now, because some optimizers overwrite them
             self.gradients = self.probe.gradients()
-        self.optimizer.step()
+        with self.task.blaming("optimizer.step()"):
+            self.optimizer.step()
         return loss.detach()
 
     def score(self, part: str) -> Evaluation:
@@ -67,3 +71,6 @@ class OwnTrainee(Trainees):
 
     def _gradients(self) -> Tensor:
         return self.gradients[None]
+
+    def _all_gradients(self, row: int) -> list[Tensor | None]:
+        return [p.grad for p in self.model.parameters()]

@@ -170,3 +170,6 @@ class Trainee(ResidentTrainees):
 
     def _gradients(self) -> Tensor:
         return self.probe.gradients()[None]
+
+    def _all_gradients(self, row: int) -> list[Tensor | None]:
+        return [p.grad for p in self.model.parameters()]

@@ -129,6 +129,9 @@ class Stack(ResidentTrainees):
     def _gradients(self) -> Tensor:
         return torch.stack([self.grads[i].index_select(1, index) for i, index in self.picks], dim=1)
 
+    def _all_gradients(self, row: int) -> list[Tensor | None]:
+        return [grad[row] for grad in self.grads]
+
     def _row_state(self) -> list[Tensor]:
         return [self.flat, *self.fixed.values(), *self.optimizer.state]
 

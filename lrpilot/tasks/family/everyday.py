@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lrpilot.control.rules import START_LEVEL
+from lrpilot.tasks.base import VALIDATIONS
 from lrpilot.tasks.examples import Examples
 from lrpilot.tasks.family import changes, designs, pretrained, problems, tables
 from lrpilot.tasks.family.designs import Design
@@ -186,7 +187,7 @@ def draw_everyday_task(
 ) -> TensorTask:
     """With `download`, one seed in PRETRAINED_EVERY fine-tunes a real pretrained network."""
     rng = np.random.default_rng([seed, 2])
-    habits = {"roles": bool(rng.random() < 0.5), "gives_validation": bool(rng.random() < 0.25)}
+    habits = {"roles": bool(rng.random() < 0.5), "validations": VALIDATIONS * (rng.random() < 0.25)}
     if download and seed % PRETRAINED_EVERY == 0:
         return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
     kinds = (_basic, _table, _generative)
