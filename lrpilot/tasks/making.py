@@ -73,6 +73,8 @@ def _classifier(
         device,
         options.label_column,
         options.encoding,
+        options.columns,
+        options.drop_columns,
     )
     if options.augment and len(data.input_shape) != 3:
         raise UserError(f"{options.dataset} holds no images to shift and flip. Leave out augment.")
