@@ -16,7 +16,7 @@ from lrpilot import checkpoint
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
-from lrpilot.run.progress import Reporter
+from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore, snapshot
 from lrpilot.tasks.family.everyday import PRETRAINED_EVERY
@@ -70,7 +70,7 @@ def main() -> None:
     runs = [*sweeps.values(), *practice_runs(sweeps, first.actor, folder, own.download)]
     model = fit(runs, counts + [_PRACTICE_COUNT * count for count in counts])
     torch.nn.init.zeros_(model.critic[-1].weight)  # an untrained critic would only add noise
-    checkpoint.save(snapshot(args, model, [], Reporter.alone(args).board), args.latest_path)
+    checkpoint.save(snapshot(args, model, [], SharedProgress(args)), args.latest_path)
     total = sum(len(sweep.levels) for sweep in runs)
     print(f"Fitted {total} runs of {len(sweeps)} tasks. Wrote {args.latest_path}.")
 

@@ -45,7 +45,7 @@ class Trainees(ABC):
     def __init__(self, task: BaseTask, seeds: Sequence[int], graph: bool) -> None:
         self.task, self.size, self.device = task, len(seeds), task.device
         self.on_cuda = self.device.type == "cuda"
-        self.graph = GraphedStep(self.device, self.lane) if graph and self.on_cuda else None
+        self.graph = GraphedStep(self.device) if graph and self.on_cuda else None
         self.sampling = False  # whether the step's gradients will be read
 
     @property

@@ -1,22 +1,49 @@
 """Runs a training step as a CUDA graph, or eagerly where that cannot be done."""
 
-import functools
+import contextlib
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
 Step = Callable[[Tensor, Tensor], Tensor]
+LANES = 8
 _EAGER_STEPS = 2  # the first creates optimizer state and workspaces; the second shows any sync
+_POOL = 32  # PyTorch deals out this many streams of each priority, and then the same ones again
 
 
-@functools.cache
+class _Streams:
+    """One device's. A graph holds the cuBLAS workspace of the stream that it was captured on, and
+    PyTorch frees that workspace with the graph (pytorch/pytorch#193402). So none is shared.
+    """
+
+    def __init__(self) -> None:
+        self.dealt: set[torch.cuda.Stream] = set()
+        self.idle: list[torch.cuda.Stream] = []  # reused: each new one costs another workspace
+        self.lanes: list[torch.cuda.Stream] = []
+
+    def take(self, device: torch.device) -> torch.cuda.Stream | None:
+        if self.idle:
+            return self.idle.pop()
+        for priority in [0] * _POOL + [-1] * _POOL:
+            if (stream := torch.cuda.Stream(device, priority)) not in self.dealt:
+                self.dealt.add(stream)
+                return stream
+        return None
+
+
+_streams: dict[torch.device, Any] = defaultdict(_Streams)
+
+
 def lane_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
-    """Reused, because cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+    streams = _streams[device]
+    streams.lanes = streams.lanes or [streams.take(device) for _ in range(LANES)]
+    return streams.lanes[lane % LANES]
 
 
 def side_by_side(device: torch.device, jobs: Sequence[tuple[int, Callable[[], T]]]) -> list[T]:
@@ -35,18 +62,17 @@ def side_by_side(device: torch.device, jobs: Sequence[tuple[int, Callable[[], T]
 
 
 class GraphedStep:
-    """The warm-up steps are real ones, so capturing does not disturb the run.
+    """The warm-up steps are real ones, so capturing does not disturb the run."""
 
-    Graphs that are replayed at the same time must be of different lanes: those that were captured
-    on one stream share cuBLAS's workspace.
-    """
-
-    def __init__(self, device: torch.device, lane: int = 0) -> None:
-        self.device, self.lane, self.steps, self.failed = device, lane, 0, False
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.steps, self.failed = device, 0, False
         self.graph: torch.cuda.CUDAGraph | None = None
-
-    def anew(self) -> "GraphedStep":
-        return type(self)(self.device, self.lane)
+        lane_stream(device, 0)  # the lanes are served first
+        self.stream = _streams[device].take(device)
+        if self.stream is None:
+            self._give_up("every stream is in use")
+        else:
+            weakref.finalize(self, _streams[device].idle.append, self.stream)
 
     def run(self, step: Step, batch: Tensor, rates: Tensor) -> Tensor:
         if self.graph is None and not self.failed:
@@ -62,16 +88,16 @@ class GraphedStep:
         return self.loss
 
     def _warm_up(self, step: Step, batch: Tensor, rates: Tensor) -> Tensor:
-        mode, main, side = torch.cuda.get_sync_debug_mode(), *self._streams()
-        side.wait_stream(main)
-        with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(side):
+        mode, main = torch.cuda.get_sync_debug_mode(), torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(main)
+        with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(self.stream):
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 loss = step(batch, rates)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        main.wait_stream(side)
+        main.wait_stream(self.stream)
         waits = any("called a synchronizing" in str(warning.message) for warning in caught)
         if waits and self.steps == _EAGER_STEPS:
             self._give_up("the model waits for the GPU, as .item() does")
@@ -79,16 +105,16 @@ class GraphedStep:
 
     def _capture(self, step: Step, batch: Tensor, rates: Tensor) -> None:
         self.batch, self.rates, graph = batch.clone(), rates.clone(), torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(graph, stream=self._streams()[1]):
-                self.loss = step(self.batch, self.rates)
-        except RuntimeError as error:
-            self._give_up(str(error).splitlines()[0])
-        else:
-            self.graph = graph
-
-    def _streams(self) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-        return torch.cuda.current_stream(self.device), lane_stream(self.device, self.lane)
+        # `torch.cuda.graph` goes back to the caller's stream only if the capture succeeds.
+        with torch.cuda.stream(self.stream):
+            try:
+                with torch.cuda.graph(graph, stream=self.stream):
+                    self.loss = step(self.batch, self.rates)
+            except RuntimeError as error:
+                _end_generators_capture()
+                self._give_up(str(error).partition("\n")[0])
+            else:
+                self.graph = graph
 
     def _give_up(self, reason: str) -> None:
         self.failed = True
@@ -97,3 +123,11 @@ class GraphedStep:
             "which is slower.",
             stacklevel=2,
         )
+
+
+def _end_generators_capture() -> None:
+    """After a failed capture the GPU's generator refuses to draw, until another one has ended."""
+    with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+        empty = torch.cuda.CUDAGraph()
+        empty.capture_begin()
+        empty.capture_end()

@@ -33,7 +33,7 @@ class ResidentTrainees(Trainees):
             batches[:length, :, row] = self.orders[row].take(length)
         return self._upload(batches)
 
-    def _run(self, step: Callable[[Tensor, Tensor], Tensor], batch: Tensor, values: list) -> Tensor:
+    def _run(self, step: Callable[[Tensor, Tensor], Tensor], batch: Tensor, values: Any) -> Tensor:
         """`step` gets the values as a float64 tensor, which is how they can enter a graph."""
         tensor = self._upload(np.array(values, dtype=np.float64))
         return step(batch, tensor) if self.graph is None else self.graph.run(step, batch, tensor)

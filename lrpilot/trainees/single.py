@@ -79,14 +79,16 @@ class Trainee(ResidentTrainees):
         if level_only:
             groups = [{"params": [p for group in groups for p in group["params"]]}]
 
+        # A fused kernel takes its momentum as a number, which a graph would freeze. So the update
+        # is captured only with the level alone, whose rate then lies on the device.
+        self.rate = torch.ones((), device=self.device) if self.graph and level_only else None
         extra: dict[str, Any] = {"fused": True} if fast else {}
-        self.rates = torch.ones(len(groups), device=self.device) if self.graph else None
-        if self.rates is not None:
-            groups = [group | {"lr": rate} for group, rate in zip(groups, self.rates, strict=True)]
-            extra |= {"capturable": True} if task.optimizer.adaptive and self.on_cuda else {}
+        if self.rate is not None and task.optimizer.adaptive and self.on_cuda:
+            extra["capturable"] = True
         self.optimizer = task.optimizer.build(groups, 1.0, **extra)
-        self.writer, self.steers_momentum = GroupWriter(self.optimizer), False
-        self.writer.rates(Controls(1.0))  # reads the groups' own rates, which waits for the device
+        self.writer = GroupWriter(self.optimizer)
+        if self.rate is not None:
+            self.optimizer.param_groups[0]["lr"] = self.rate
         if fast and not task.optimizer.adaptive:
             # Fused SGD leaves these undefined when the scaler skips its first step.
             for p in self.model.parameters():
@@ -127,27 +129,21 @@ class Trainee(ResidentTrainees):
 
     def _step(self, batch: Tensor, controls: Sequence[Controls]) -> Tensor:
         (now,) = controls
-        if self.rates is None:
-            self.writer.write(now)
-            return self._whole_step(batch)
-        self.writer.write_momentum(now.momentum)
-        if now.momentum is not None and not self.steers_momentum:
-            # A fused kernel takes its momentum as a number, which a graph would freeze.
-            self.steers_momentum, self.graph = True, self.graph and self.graph.anew()
-        step = self._backward if self.steers_momentum else self._whole_step
-        loss = self._run(step, batch, self.writer.rates(now))
-        if self.steers_momentum:
-            self._update()
-        return loss
-
-    def _whole_step(self, batch: Tensor, rates: Tensor | None = None) -> Tensor:
-        loss = self._backward(batch, rates)
+        if self.rate is not None:
+            return self._run(self._whole_step, batch, now.rate)
+        self.writer.write(now)
+        loss = self._run(self._backward, batch, 0.0) if self.graph else self._backward(batch)
         self._update()
         return loss
 
-    def _backward(self, batch: Tensor, rates: Tensor | None) -> Tensor:
-        if rates is not None and self.rates is not None:
-            self.rates.copy_(rates)
+    def _whole_step(self, batch: Tensor, rate: Tensor) -> Tensor:
+        assert self.rate is not None
+        self.rate.copy_(rate)
+        loss = self._backward(batch)
+        self._update()
+        return loss
+
+    def _backward(self, batch: Tensor, _: Tensor | None = None) -> Tensor:
         x, y = self._batch(batch)
         self.optimizer.zero_grad()
         loss = example_losses(self._forward(x), y).mean()

@@ -5,6 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import warm
 from counter_envs import NEXT, SAME, Counter, counters, factories
 from torch import nn
 
@@ -96,7 +97,7 @@ def test_subprocesses_are_spawned_without_a_gpu_and_the_parent_keeps_its_own(mon
         seen_here.append(os.environ["CUDA_VISIBLE_DEVICES"])
         return Counter(2)
 
-    with closing(spawn_cpu_envs([first, Counter], autoreset_mode=SAME)) as envs:
+    with warm.cold(), closing(spawn_cpu_envs([first, Counter], autoreset_mode=SAME)) as envs:
         pids, devices, has_torch = zip(*envs.call("process"), strict=True)
         assert play(BatchedReward(envs, ten_plus_steps())) == EXPECTED[SAME, "step"]
     assert len({os.getpid(), *pids}) == 3
