@@ -61,7 +61,8 @@ class PilotLR(LRScheduler):
             logits, for the same examples in the same order every time.
         back_off: quarter the rate at once when the loss blows up, and lower it when the
             validation loss shows overfitting.
-        process_group: the ranks that must agree. None is all of them; False is this one alone.
+        process_group: the ranks that must agree. None is those that share the weights, and False
+            this one alone.
         momentum: False keeps the optimizer's own.
 
     `history` lists every decision, back-off and change of plan.
@@ -202,6 +203,7 @@ class PilotLR(LRScheduler):
     def _advance(self, steps: int) -> None:
         driver, rule, losses, self._observed = self._driver, self._driver.rule, self._observed, []
         mean = sum(losses[1:], losses[0]) / len(losses) if losses else None
+        self._ranks.meet(self._asked_steps)
         if (loss := self._ranks.loss(mean)) is not None:
             self._queue.push(loss)
         if steps > 1:
@@ -242,8 +244,12 @@ class PilotLR(LRScheduler):
                 self._warn(misuse.NO_LOSS)
         action = self._choose(driver.observe(reading))
         self._alerts.after_reading(driver)
-        may_differ = rule.decision or rule.observes_validation
-        driver.act(action, self._ranks.action) if may_differ else driver.act(action)
+        if rule.decision:
+            driver.act(action, self._ranks.action)
+        elif rule.observes_validation:
+            driver.act(action, self._ranks.first_action)
+        else:
+            driver.act(action)
 
     def _choose(self, observation: np.ndarray) -> float | list[float]:
         actions, self._memory = self._actor.act(observation[None], self._memory)

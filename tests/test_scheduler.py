@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from support import ROOT, lively_checkpoint, make
 from torch import nn
@@ -259,23 +258,3 @@ def test_bad_arguments(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             Loop(**options)
-
-
-def gloo_rank(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    rates = {}
-    for name, group in (("together", None), ("alone", False)):
-        loop = Loop(data_seed=rank, process_group=group)
-        loop.model = nn.parallel.DistributedDataParallel(loop.model)
-        loop.run(60).run(2, lambda scheduler, loss: scheduler.step(loss + 99 * rank)).run(58)
-        rates[name] = loop.rates
-    torch.save(rates, folder / f"{rank}.pt")
-    dist.destroy_process_group()
-
-
-def test_two_gloo_ranks_with_different_losses_agree(tmp_path):
-    torch.multiprocessing.spawn(gloo_rank, (tmp_path,), nprocs=2)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert first["together"] == second["together"]
-    assert first["alone"] != second["alone"]

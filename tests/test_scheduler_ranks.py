@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from scheduler_runs import Run, assert_close, batch, network
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -102,12 +103,49 @@ def one_sided(rank, options):
     return run.rates, run.scheduler.history
 
 
+class Averaged(Half):
+    """Shares its weights with no DDP model to show for it."""
+
+    def optimize(self):
+        self.optimizer.zero_grad()
+        (loss := self.loss()).backward()
+        for weight in self.model.parameters():
+            dist.all_reduce(weight.grad.div_(2))
+        self.optimizer.step()
+        return loss
+
+
+def sharing(rank):
+    """Each way for ranks to share weights, or not to, in a row."""
+    seen = {"patched before": hasattr(Join.__enter__, "__wrapped__")}
+    model = nn.parallel.DistributedDataParallel(network())
+    with model.join():
+        inside = Half(steps=STEPS, model=model, groups=nn.Module.parameters).run(2 + 3 * rank)
+    seen["built inside a join"] = inside.scheduler.last_epoch, inside.run(2).rates[-2:]
+    seen["only one"] = Run(steps=STEPS).run(STEPS).rates if rank == 0 else None
+    dist.barrier()
+    own = Half(steps=STEPS - 9 * rank).run(STEPS - 9 * rank)
+    told = Half(steps=STEPS - 9 * rank, process_group=False).run(STEPS - 9 * rank)
+    seen["a model each"] = own.rates, told.rates
+    seen["the same start"] = Half(steps=STEPS).run(STEPS).rates
+    model = nn.parallel.DistributedDataParallel(network())
+    if rank == 0:
+        Half(steps=STEPS, model=model, groups=nn.Module.parameters).run(3)
+    for x, _ in map(batch, range(3 * rank)):
+        model(x).sum().backward()
+    dist.barrier()
+    seen["averaged"] = Averaged(steps=STEPS).run(STEPS).rates
+    seen["told to"] = Half(steps=STEPS, process_group=dist.group.WORLD).run(STEPS).rates
+    seen["told not to"] = ddp(process_group=False).run(STEPS).rates
+    return seen
+
+
 def gloo_rank(rank, folder, controllers):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
-    seen = {}
+    seen = sharing(rank)
     for rule, options in controllers.items():
         for name, build in (("ddp", ddp), ("fsdp", fsdp)):
             seen[rule, name] = watched(build(**options))
@@ -165,6 +203,24 @@ def test_uneven_inputs(ranks, rule):
     assert [rates[step] for step in both] == [other_rates[step] for step in both]
     assert end == other_end
     assert end[1] == 9 + 8 + 3 + 3
+
+
+def test_ranks_agree_only_where_they_share_weights(ranks):
+    first, second = ranks
+    alone = Run(steps=STEPS).run(STEPS).rates
+    assert first["only one"] == alone
+    assert all(seen["a model each"][0] == seen["a model each"][1] for seen in ranks)
+    assert first["the same start"] == first["a model each"][1] != second["the same start"]
+    assert first["averaged"] == second["averaged"]
+    assert_close(first["averaged"], alone, rtol=1e-2)
+    assert first["told to"] == second["told to"]
+    assert first["told not to"] != second["told not to"]
+
+
+def test_join_is_left_alone_until_a_scheduler_is_built_even_inside_one(ranks):
+    assert not any(seen["patched before"] for seen in ranks)
+    assert ranks[0]["built inside a join"] == ranks[1]["built inside a join"]
+    assert ranks[0]["built inside a join"][0] == 5
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

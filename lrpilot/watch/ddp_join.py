@@ -1,58 +1,65 @@
 """Tells schedulers about DDP's `join`, inside which a collective of their own would hang.
 
 PyTorch tells only the objects that are listed in `Join([...])`, and `model.join()` lists the model
-alone. So `Join`'s entry and exit are wrapped; what they do for the model stays as it is.
+alone. So once a scheduler is built in a run of several ranks, `Join` gets two hooks on entry.
 """
 
 import functools
+import gc
+import itertools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
-_open: list[Any] = []
-_followers: weakref.WeakKeyDictionary[Any, Callable[[], Any]] = weakref.WeakKeyDictionary()
+followers: weakref.WeakSet[Any] = weakref.WeakSet()  # each is a `Ranks`
+_open: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_serials = itertools.count()  # all ranks enter the same joins
 
 
-def joining() -> bool:
-    return bool(_open)
+def current() -> tuple[int, list[Any]] | None:
+    """The serial number of the join that this rank is inside, and the models that are in it."""
+    return next(((serial, join._joinables) for join, serial in _open.items()), None)
 
 
-def follow(ranks: Any, scheduler: Callable[[], Any]) -> None:
-    _followers[ranks] = scheduler
+class _Hook(NamedTuple):
+    """A `JoinHook`, for the ranks that ran out last or for the others."""
+
+    for_last: bool
+
+    def main_hook(self) -> None: ...
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        for ranks in list(followers) if is_last_joiner == self.for_last else ():
+            ranks.leave_state() if is_last_joiner else ranks.catch_up()
 
 
-def _wrap(kind: Any) -> None:
+def _enter(join: Any) -> None:
+    if join._enable:
+        _open[join] = next(_serials)
+    if _Hook(True) not in join._join_hooks:
+        # Between the two lies DDP's own, which waits for all ranks.
+        join._join_hooks = [_Hook(True), *join._join_hooks, _Hook(False)]
+
+
+@functools.cache
+def watch() -> None:
+    from torch.distributed.algorithms.join import Join
+
+    kind: Any = Join
     enter, leave = kind.__enter__, kind.__exit__
 
     @functools.wraps(enter)
     def __enter__(join: Any) -> Any:
-        if join._enable:
-            _open.append(join)
+        _enter(join)
         return enter(join)
 
     @functools.wraps(leave)
-    def __exit__(join: Any, error: Any, *details: Any) -> Any:
-        if join not in _open:
-            return leave(join, error, *details)
-        _open.remove(join)
-        pairs = [(ranks, alive) for ranks, held in list(_followers.items()) if (alive := held())]
+    def __exit__(join: Any, *error: Any) -> Any:
         try:
-            for ranks, scheduler in () if error else pairs:
-                ranks.leave_state(scheduler)
-            result = leave(join, error, *details)  # returns when all ranks have come here
-            for ranks, scheduler in () if error else pairs:
-                ranks.catch_up(scheduler)
-            return result
+            return leave(join, *error)
         finally:
-            for ranks, _ in pairs:
-                ranks.joins, ranks.proposals = ranks.joins + 1, 0
+            _open.pop(join, None)
 
     kind.__enter__, kind.__exit__ = __enter__, __exit__
-
-
-if dist.is_available():
-    from torch.distributed.algorithms.join import Join
-
-    _wrap(Join)
+    for each in gc.get_objects():  # the scheduler may be built inside one
+        if type(each) is Join:
+            _enter(each)

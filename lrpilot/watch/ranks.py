@@ -1,10 +1,10 @@
 """How the ranks of a distributed run come to the same rates.
 
-Every rank makes the same exchanges, whatever it has been given, so none waits in vain.
+Every rank that shares the weights makes the same exchanges, whatever it has been given, so none
+waits in vain.
 """
 
 import io
-import itertools
 import json
 import weakref
 from typing import Any
@@ -15,24 +15,68 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from lrpilot.control.driver import VALIDATIONS
-from lrpilot.watch import ddp_join
+from lrpilot.watch import ddp_join, replicas
 
 _KEPT_PROPOSALS = 1000
-_serials = itertools.count()  # ranks build their schedulers in the same order
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_first() -> bool:
+    return not _distributed() or dist.get_rank() == 0
 
 
 class Ranks:
     def __init__(self, scheduler: LRScheduler, group: Any) -> None:
-        """`group` is a process group, None for all ranks, or False for this one alone."""
-        self.group, self.optimizer = group, scheduler.optimizer
-        self.serial = None if group is False else next(_serials)
-        self.joins = self.proposals = 0
-        if group is not False:
-            ddp_join.follow(self, weakref.ref(scheduler))
+        """`group` is a process group, False for this rank alone, or None to find that out."""
+        self.group = self.given = group
+        self.optimizer = scheduler.optimizer
+        self.scheduler, self.layout = weakref.ref(scheduler), None
+        self.join, self.proposals = (-1, None), 0  # the latest one's serial, and our store in it
+        if group is None and _distributed():
+            replicas.announce(layout := replicas.layout_of(self.optimizer))
+            self.layout = layout
+        self._follow_joins()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {
+            "group": self.given,
+            "scheduler": None,
+            "layout": None,
+            "join": (-1, None),
+        }
+
+    def _follow_joins(self) -> None:
+        if (
+            self.scheduler
+            and self.group is not False
+            and _distributed()
+            and dist.get_world_size() > 1
+        ):
+            ddp_join.watch()
+            ddp_join.followers.add(self)
+
+    def meet(self, length: int | None) -> None:
+        """After a step. Inside a join a rank may never take one, so it is put off until after."""
+        if self.group is None and _distributed():
+            self._follow_joins()
+            if ddp_join.current() is None:
+                self.group = replicas.group_that_shares(self.optimizer, self.layout, length)
+
+    def first_action(self, action: Any) -> Any:
+        """For a first decision that depends on the rank's data, and comes before any step."""
+        if self.group is not None or not _distributed() or ddp_join.current():
+            return self.action(action)
+        self.group = replicas.group_that_shares(self.optimizer, None, None)
+        action, self.group = self.action(action), None
+        return action
 
     @property
     def active(self) -> bool:
-        return self.group is not False and dist.is_available() and dist.is_initialized()
+        known = self.group is not None or ddp_join.current() is not None
+        return known and self.group is not False and _distributed()
 
     @property
     def _device(self) -> torch.device:
@@ -45,8 +89,10 @@ class Ranks:
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over the ranks. It does not wait for a GPU."""
-        if self.active and ddp_join.joining():
-            return torch.tensor(self._first_proposal(values.tolist()), device="cpu")
+        if self.active and ddp_join.current():
+            return torch.tensor(
+                self._first_proposal(values.tolist()), dtype=values.dtype, device="cpu"
+            )
         if self.active:
             values = values.to(self._device)
             dist.all_reduce(values, group=self.group)
@@ -73,37 +119,38 @@ class Ranks:
         """Other hardware could tip a choice, so one rank's counts for all."""
         if not self.active:
             return action
-        if ddp_join.joining():
+        if ddp_join.current():
             return self._first_proposal(action)
         choice = torch.tensor(action, dtype=torch.float64, device=self._device)
         dist.broadcast(choice, group=self.group, group_src=0)
         return choice.tolist()
 
-    @property
-    def _store(self) -> Any:
-        group: Any = self.group or dist.group.WORLD
-        store = dist.distributed_c10d._get_process_group_store(group)
-        return dist.PrefixStore(f"lrpilot/{self.serial}", store)
+    def _store_in_join(self) -> Any:
+        """Its keys are this join's, and are shared with the ranks that steer the same weights."""
+        serial, models = ddp_join.current() or self.join
+        if serial != self.join[0]:
+            name, model = replicas.identity_of(self.optimizer, models)
+            store = replicas.store_of(self.group or (model and model.process_group))
+            store = dist.PrefixStore(f"join/{serial}/{model and models.index(model)}/{name}", store)
+            self.join, self.proposals = (serial, store), 0
+        return self.join[1]
 
     def _first_proposal(self, value: Any) -> Any:
         """Any rank may have run out of inputs, so none is waited for: the first to come decides."""
-        store, self.proposals = self._store, self.proposals + 1
+        store = self._store_in_join()
+        self.proposals += 1
         if self.proposals > _KEPT_PROPOSALS:
-            store.delete_key(f"{self.joins}/{self.proposals - _KEPT_PROPOSALS}")
-        return json.loads(
-            store.compare_set(f"{self.joins}/{self.proposals}", "", json.dumps(value))
-        )
+            store.delete_key(str(self.proposals - _KEPT_PROPOSALS))
+        return json.loads(store.compare_set(str(self.proposals), "", json.dumps(value)))
 
-    def leave_state(self, scheduler: LRScheduler) -> None:
-        """On running out of inputs. The rank that gets furthest is the last to write."""
-        if self.active:
-            torch.save(scheduler.state_dict(), buffer := io.BytesIO())
-            self._store.set(f"state/{self.joins % 2}", buffer.getvalue())
+    def leave_state(self) -> None:
+        """At the end of a join, on a rank that ran out last."""
+        if self.active and (store := self._store_in_join()) and self.proposals:
+            torch.save(self.scheduler().state_dict(), buffer := io.BytesIO())
+            store.set("state", buffer.getvalue())
 
-    def catch_up(self, scheduler: LRScheduler) -> None:
-        """Once all ranks have left their states."""
-        if self.active:
-            content = io.BytesIO(self._store.get(f"state/{self.joins % 2}"))
-            state = torch.load(content, weights_only=True)
-            if state["last_epoch"] > scheduler.last_epoch:
-                scheduler.load_state_dict(state)
+    def catch_up(self) -> None:
+        """After that, on the others."""
+        if self.active and (store := self._store_in_join()).check(["state"]):
+            state = torch.load(io.BytesIO(store.get("state")), weights_only=True)
+            self.scheduler().load_state_dict(state)

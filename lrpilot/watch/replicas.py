@@ -1,0 +1,119 @@
+"""Finds out whether other ranks steer the same weights, without waiting on a rank that does not.
+
+A collective would hang where a rank has no scheduler, so ranks meet in the process group's store.
+"""
+
+import gc
+import hashlib
+import time
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lrpilot.watch.nesting import innermost
+from lrpilot.watch.shards import is_sharded, local_part
+
+_PATIENCE, _DDP_PATIENCE = 10.0, 600.0  # seconds, for a rank whose scheduler has yet to step
+_VALUES = 256  # of each tensor, in a fingerprint
+_SPLITTERS = {"DeepSpeedEngine", "PipelineStage"}  # ranks hold different parts of one model
+
+
+class Identity(NamedTuple):
+    name: str  # the same on the ranks that share the weights
+    model: Any = None  # the DDP model that holds them, if one does
+
+
+def store_of(group: Any) -> Any:
+    store = dist.distributed_c10d._get_process_group_store(group or dist.group.WORLD)
+    return dist.PrefixStore("lrpilot", store)
+
+
+def _tensors(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in innermost(optimizer).param_groups for tensor in group["params"]]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:20]
+
+
+def layout_of(optimizer: Optimizer) -> str:
+    return _digest([None if is_lazy(tensor) else tensor.shape for tensor in _tensors(optimizer)])
+
+
+def identity_of(optimizer: Optimizer, objects: Iterable[Any]) -> Identity:
+    """By the weights' place in a DDP model among `objects`, or else by their values."""
+    tensors = [tensor for tensor in _tensors(optimizer) if not is_lazy(tensor)]
+    held = set(map(id, tensors))
+    for model in objects:
+        if issubclass(type(model), DistributedDataParallel) and hasattr(model, "module"):
+            places = [name for name, tensor in model.named_parameters() if id(tensor) in held]
+            if places:
+                return Identity(_digest([places, layout_of(optimizer)]), model)
+    flat = (local_part(tensor.detach()).flatten() for tensor in tensors)
+    values = [each[:: max(1, len(each) // _VALUES)].tolist() for each in flat]
+    # Runs of a sweep may start alike, and one faint step does not tell their settings apart.
+    settings = [
+        sorted((key, value) for key, value in group.items() if isinstance(value, float | int))
+        for group in optimizer.param_groups
+    ]
+    return Identity(_digest([values, settings]))
+
+
+def announce(layout: str) -> None:
+    """Before the first backward pass, so that ranks that average gradients are sure to see it."""
+    store_of(None).add(f"expected/{layout}", 1)
+
+
+def group_that_shares(optimizer: Optimizer, layout: str | None, length: int | None) -> Any:
+    """The process group whose ranks all steer these weights, or False. Call it after a step.
+
+    `layout` is what was announced. Without it, no rank is known to be absent.
+    """
+    objects = gc.get_objects()  # nothing leads from a weight to the DDP model that holds it
+    split = any(is_sharded(t) or hasattr(t, "_fsdp_flattened") for t in _tensors(optimizer))
+    if split or any(kind.__name__ in _SPLITTERS for kind in set(map(type, objects))):
+        _withdraw(layout)
+        return dist.group.WORLD
+    name, model = identity_of(optimizer, objects)
+    group = model and model.process_group
+    verdict = _meet(name if group else f"{name}/{length}", group, layout)
+    if verdict == b"late":
+        warnings.warn(
+            "PilotLR steers this rank alone, since another has built a scheduler but not stepped "
+            "it. If the ranks train one model, pass process_group=torch.distributed.group.WORLD. "
+            "If not, pass process_group=False.",
+            stacklevel=2,
+        )
+    return (group or dist.group.WORLD) if verdict == b"shared" else False
+
+
+def _withdraw(layout: str | None) -> None:
+    if layout is not None:
+        store_of(None).add(f"expected/{layout}", -1)
+
+
+def _meet(name: str, group: Any, layout: str | None) -> bytes:
+    """The first rank to reach a verdict decides for all that have come, and closes the round."""
+    store, size = store_of(group), dist.get_world_size(group)
+    number = store.add(f"round/{name}", 0)
+    meeting = f"meeting/{name}/{number}"
+    store.add(meeting, 1)
+    _withdraw(layout)
+    deadline = time.monotonic() + (_DDP_PATIENCE if group else _PATIENCE)
+    while True:
+        # In this order: a rank arrives before it stops being expected.
+        expected = layout is None or store_of(None).add(f"expected/{layout}", 0)
+        complete = store.add(meeting, 0) == size
+        if complete or not expected or time.monotonic() > deadline:
+            break
+        time.sleep(0.01)
+    mine = "shared" if complete else "late" if expected and layout else "alone"
+    verdict = store.compare_set(f"{meeting}/verdict", "", mine)
+    store.compare_set(f"round/{name}", str(number), str(number + 1))
+    return verdict
