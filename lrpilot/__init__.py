@@ -9,13 +9,19 @@ from typing import TYPE_CHECKING, Any
 from lrpilot.envs import register
 
 if TYPE_CHECKING:
+    from lrpilot.fitting import fit
     from lrpilot.scheduler import PilotLR
     from lrpilot.tasks.own import Task
     from lrpilot.watch.roles import param_groups
 
 __version__ = "0.1.0"
-__all__ = ["PilotLR", "Task", "param_groups"]
-_HOMES = {"PilotLR": "scheduler", "Task": "tasks.own", "param_groups": "watch.roles"}
+__all__ = ["PilotLR", "Task", "fit", "param_groups"]
+_HOMES = {
+    "PilotLR": "scheduler",
+    "Task": "tasks.own",
+    "fit": "fitting",
+    "param_groups": "watch.roles",
+}
 
 register()
 

@@ -43,6 +43,7 @@ class Outcome(NamedTuple):
     verdict: dict[str, Any] | None = None
     failure: str | None = None
     interrupted: bool = False  # before a budget was spent
+    metrics: Path | None = None
 
 
 class Run:
@@ -121,7 +122,13 @@ class Run:
         if verdict.get("outcome") == "diverged":
             failure = verdict["message"]
         interrupted = self.signal is not None and not endless
-        return Outcome(self.ending.result, verdict or None, failure or unsaved, interrupted)
+        return Outcome(
+            self.ending.result,
+            verdict or None,
+            failure or unsaved,
+            interrupted,
+            self.args.metrics_path,
+        )
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.signal = signal.Signals(number)
