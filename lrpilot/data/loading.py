@@ -134,7 +134,7 @@ def _find(dataset: str, data_dir: Path, download: bool, encoding: str | None) ->
 
 def _decode(source: Source) -> Arrays:
     corpus = source.read()
-    notes = "".join(f"\n{note}" for note in corpus.notes)
+    notes = "".join(f"\n{topic}: {text}" for topic, text in corpus.notes.items() if text)
     arrays = {"classes": np.array(corpus.classes), "notes": np.array([notes])}
     for name, part in shuffle(corpus).items():
         arrays |= {f"x_{name}": part.x, f"y_{name}": part.y}

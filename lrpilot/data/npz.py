@@ -47,15 +47,14 @@ def read_npz(path: Path, encoding: str | None = None) -> Corpus:
     encoded, classes = encode_labels(labels, encoding)
     parts = {part: Part(x, encoded[part]) for part, x in _convert(inputs).items()}
     used = [key for pair in pairs.values() for key in pair]
-    notes = ["Arrays: " + "; ".join(f"{listed(pair)} as {part}" for part, pair in pairs.items())]
     # The archive's own class names apply if the labels count through them from 0 or from 1.
     counts = [tuple(str(i + base) for i in range(names.size)) for base in (0, 1)]
     if names_key and names.dtype.kind in "SU" and classes in counts:
         classes = tuple(as_name(name, encoding) for name in names.ravel().tolist())
         used.append(names_key)
-    if unused := [key for key in keys if key not in used]:
-        notes.append(f"Left out: {listed(unused)}")
-    return Corpus(parts, classes, tuple(notes))
+    arrays = "; ".join(f"{listed(pair)} as {part}" for part, pair in pairs.items())
+    unused = listed([key for key in keys if key not in used])
+    return Corpus(parts, classes, {"Arrays": arrays, "Left out": unused})
 
 
 def _bare(key: str) -> str:
@@ -151,15 +150,11 @@ def _convert(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _check_scales(inputs: dict[str, np.ndarray]) -> None:
-    flat = {part: x.reshape(len(x), -1) for part, x in inputs.items()}
-    sizes = {part: np.maximum(x.max(1), -x.min(1)) for part, x in flat.items()}
-    peaks = {part: float(size.max()) for part, size in sizes.items()}
-    # A table may have outliers, so there the typical examples must differ too.
-    typical = [float(np.median(size[size > 0])) for size in sizes.values() if size.any()]
-    if max(peaks.values()) > 50 * min(peaks.values()) and (
-        inputs["train"].ndim == 4 or max(typical) > 50 * min(typical)
-    ):
-        raise UserError(f"the parts' largest values are {peaks}. Scale them all in the same way.")
+    """By the typical example, since a part may have outliers."""
+    sizes = {part: np.abs(x).reshape(len(x), -1).max(1) for part, x in inputs.items()}
+    typical = {part: float(np.median(size[size > 0])) for part, size in sizes.items() if size.any()}
+    if typical and max(typical.values()) > 50 * min(typical.values()):
+        raise UserError(f"the parts' values typically reach {typical}. Scale them all alike.")
 
 
 def _blocks(x: np.ndarray) -> list[np.ndarray]:

@@ -4,24 +4,26 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 
+from lrpilot.data.text import as_name
 from lrpilot.errors import UserError
 
 _ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 MISSING = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", *_ERRORS}
-UNITS = "[$€£¥%]"  # a spreadsheet saves a cell as it is shown
+_UNITS = "[$€£¥%]"  # a spreadsheet saves a cell as it is shown
 _GAPS = "'\u2019 \xa0\u202f"  # between thousands
 
 
 def _pattern(mark: str, thousands: str) -> re.Pattern[str]:
     whole = rf"(?:[1-9]\d{{0,2}}(?:[{thousands}{_GAPS}]\d{{3}})+|\d+)"
     number = rf"(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
-    return re.compile(rf"[-+\u2212]?(?:[$€£¥] ?)?{number}(?:[ \xa0]?{UNITS})?")
+    return re.compile(rf"[-+\u2212]?(?:[$€£¥] ?)?{number}(?:[ \xa0]?{_UNITS})?")
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _TO_PYTHON = {
-    mark: str.maketrans(mark + "\u2212", ".-", thousands + _GAPS + UNITS)
+    mark: str.maketrans(mark + "\u2212", ".-", thousands + _GAPS + _UNITS)
     for mark, thousands in [(".", ","), (",", ".")]
 }
 _BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -44,6 +46,15 @@ def parse_numbers(cells: list[str], mark: str) -> list[float]:
 
 def is_number(cell: str) -> bool:
     return any(parse_number(cell, mark) is not None for mark in _PATTERNS)
+
+
+@lru_cache(2**12)
+def class_of(cell: str, mark: str) -> str | None:
+    """1.0 and 1 are one class. A gap or a fraction is none."""
+    value = None if cell.isalpha() or re.search(_UNITS, cell) else parse_number(cell, mark)
+    if value is None or abs(value) >= 2**53:
+        return None if not cell or cell in MISSING else as_name(cell)
+    return str(int(value)) if value.is_integer() else None
 
 
 def decimal_mark(rows: Iterable[tuple[int, list[str]]], columns: list[int], separator: str) -> str:

@@ -1,7 +1,7 @@
 """What readers return, and what callers get."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Corpus:
 
     parts: dict[str, Part]
     classes: tuple[str, ...]
-    notes: tuple[str, ...] = ()  # lines for the summary: what was chosen, and what was left out
+    notes: dict[str, str] = field(default_factory=dict)  # for the summary; empty ones are not shown
 
 
 @dataclass(frozen=True)

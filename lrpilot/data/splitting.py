@@ -35,32 +35,20 @@ def shuffle(corpus: Corpus) -> dict[str, Part]:
 
 def split(parts: dict[str, Part], val_size: int | None) -> tuple[Part, Part, Part]:
     """Train, validation and test, from shuffled parts. Missing ones are cut from "train"."""
-    train = parts["train"]
-    if "test" in parts:
-        test = parts["test"]
-    else:
+    train, val, test = parts["train"], parts.get("val"), parts.get("test")
+    if test is None:
         test, train = _carve(train, _fifth(train, MAX_CARVED_TEST_SIZE))
-
-    if "val" in parts:
-        val = parts["val"]
-        if val_size is not None and val_size > len(val.y):
-            raise UserError(
-                f"val_size is {val_size}, but the validation part has {len(val.y)} examples. "
-                "Lower val_size, or leave it out to use them all."
-            )
-        return train, Part(val.x[:val_size], val.y[:val_size]), test
-
-    spare = _spare(train)
-    if val_size is not None and val_size > spare:
-        raise UserError(
-            f"val_size is {val_size}, but only {spare} of the {len(train.y)} training examples "
-            "can be spared, since every class must keep one. Lower val_size, or leave it out."
-        )
-    val, train = _carve(train, val_size or _fifth(train, DEFAULT_VAL_SIZE))
-    return train, val, test
+    most = _spare(train) if val is None else len(val.y)
+    if val_size is not None and val_size > most:
+        source = "training examples can be spared" if val is None else "examples are for validation"
+        raise UserError(f"val_size is {val_size}, but only {most} {source}. Lower it, or omit it.")
+    if val is None:
+        val, train = _carve(train, val_size or _fifth(train, DEFAULT_VAL_SIZE))
+    return train, Part(val.x[:val_size], val.y[:val_size]), test
 
 
 def _spare(part: Part) -> int:
+    """Every class keeps one example."""
     return len(part.y) - int(np.count_nonzero(np.bincount(part.y)))
 
 

@@ -13,17 +13,10 @@ from lrpilot.data import limits
 from lrpilot.data.columns import MNIST_PIXELS, TOTAL, counts_rows, gives_away, named_as_id
 from lrpilot.data.labels import encode_labels
 from lrpilot.data.layout import Layout
-from lrpilot.data.numerals import (
-    MISSING,
-    UNITS,
-    decimal_mark,
-    is_number,
-    parse_number,
-    parse_numbers,
-)
+from lrpilot.data.numerals import class_of, decimal_mark, is_number, parse_numbers
 from lrpilot.data.parts import Corpus, Part
 from lrpilot.data.sheet import UNICODE, Sheet
-from lrpilot.data.text import as_name, listed
+from lrpilot.data.text import listed
 from lrpilot.errors import UserError
 
 _PIXEL = re.compile(r"(pixel|pix|px)[ _]?\d+|\d+x\d+", re.IGNORECASE)
@@ -45,17 +38,15 @@ def read_table(
         _check_row_numbers(x, encoded["train"], layout)
     guessed = not encoding and sheet.encoding not in UNICODE
     notes = {
-        "Text": guessed and f"read as {sheet.encoding}; if names look wrong, give --encoding",
+        "Text": f"read as {sheet.encoding}; if names look wrong, give --encoding" * guessed,
         "Label": layout.describe(layout.label),
         "Features": listed([*map(layout.name, layout.features)]),
         "Left out, as row numbers or identifiers": layout.describe(*layout.identifiers),
         "Left out, as empty": listed([n for n in map(layout.name, layout.empty) if type(n) is str]),
-        "Left out, as titles": layout.titles and f"line {listed(layout.titles)}",
+        "Left out, as titles": f"line {listed(layout.titles)}" if layout.titles else "",
     }
     part = Part(_as_images(x.astype(np.float32), layout), encoded["train"])
-    return Corpus(
-        {"train": part}, classes, tuple(f"{k}: {text}" for k, text in notes.items() if text)
-    )
+    return Corpus({"train": part}, classes, notes)
 
 
 def _read_examples(sheet: Sheet, layout: Layout) -> tuple[np.ndarray, list[str], list[int]]:
@@ -65,13 +56,13 @@ def _read_examples(sheet: Sheet, layout: Layout) -> tuple[np.ndarray, list[str],
     values, labels, lines = array("d"), [], []
     for line, cells in sheet.rows(layout.first_line):
         row = cells + [""] * (needed - len(cells))
-        numbers = np.array(parse_numbers([row[i] for i in features], mark))
-        label = _class_of(row[layout.label], mark)
+        numbers = parse_numbers([row[i] for i in features], mark)
+        label = class_of(row[layout.label], mark)
         fits = len(cells) >= needed and not any(cells[layout.width :])
-        if not (fits and label and (np.abs(numbers) < _FLOAT32_MAX).all()):
+        if not (fits and label and all(map(_FLOAT32_MAX.__gt__, map(abs, numbers)))):
             above = np.array(values).reshape(-1, len(features))
             captioned = any(TOTAL.fullmatch(cell) and cell not in labels for cell in cells)
-            if captioned or (len(above) > 1 and _is_sum(numbers, above.sum(0))):
+            if captioned or (len(above) > 1 and _is_sum(np.array(numbers), above.sum(0))):
                 raise UserError(f"line {line} {_A_TOTAL}")
             if not fits:
                 raise UserError(
@@ -80,7 +71,7 @@ def _read_examples(sheet: Sheet, layout: Layout) -> tuple[np.ndarray, list[str],
                 )
             i = next(compress(features, ~(np.abs(numbers) < _FLOAT32_MAX)), layout.label)
             raise UserError(f"line {line}, {layout.describe(i)} {_fault(row[i], i, layout, mark)}")
-        values.frombytes(numbers.tobytes())
+        values.fromlist(numbers)
         labels.append(label)
         lines.append(line)
         limits.check_decoded_size(4 * len(values))
@@ -98,23 +89,17 @@ def _fault(cell: str, column: int, layout: Layout, mark: str) -> str:
     )
 
 
-def _class_of(cell: str, mark: str) -> str | None:
-    """1.0 and 1 are one class. A gap or a fraction is none."""
-    value = None if cell.isalpha() or re.search(UNITS, cell) else parse_number(cell, mark)
-    if value is None or abs(value) >= 2**53:
-        return None if not cell or cell in MISSING else as_name(cell)
-    return str(int(value)) if value.is_integer() else None
-
-
 def _check_row_numbers(x: np.ndarray, y: np.ndarray, layout: Layout) -> None:
     columns = dict(zip(layout.features, x.T, strict=True))
     suspects = [i for i in columns if named_as_id(str(layout.name(i))) or counts_rows(columns[i])]
     if leaks := [i for i in suspects if gives_away(columns[i], y)]:
-        rest = layout.dropping(*layout.identifiers) if layout.identifiers or layout.dropped else ""
+        keeping = f"--columns 1-{layout.width}"
+        if layout.identifiers or layout.dropped:
+            keeping += f" {layout.dropping(*layout.identifiers)}"
         raise UserError(
             f"{layout.describe(*leaks)} may only number the rows, and the classes come in that "
             f"order, so it would give the label away. To leave it out, give "
-            f"{layout.dropping(*leaks)}\nIf it is data, give --columns 1-{layout.width} {rest}".strip()
+            f"{layout.dropping(*leaks)}\nIf it is data, give {keeping}"
         )
 
 

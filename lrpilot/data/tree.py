@@ -5,6 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+_NO_IMAGES = "Left out, as folders with no images"
 _HELD_OUT = {"test", "testing", "val", "validation"}
 _LAYOUT = "Put each image in CLASS/, or in train/CLASS/, val/CLASS/ or test/CLASS/."
 
@@ -51,15 +53,15 @@ def tree_source(root: Path, encoding: str | None = None) -> Source:
         )
     stamp = stamp_of(path for images in listing.values() for path in images)
     left_out = [path[len(str(root)) + 1 :] for path in skipped]
-    empty, other = ([p for p in left_out if p.endswith("/") == is_dir] for is_dir in (True, False))
-    notes = [f"Left out, as folders with no images: {listed(empty)}"] if empty else []
-    notes += [f"Left out, as files that are not images: {listed(other, 3)}"] if other else []
+    empty = listed([path for path in left_out if path.endswith("/")])
+    other = listed([path for path in left_out if not path.endswith("/")], 3)
+    notes = {_NO_IMAGES: empty, "Left out, as files that are not images": other}
 
     def read() -> Corpus:
         try:
-            return _read(_by_part(listing, root.name), int(side), encoding, notes)
+            return replace(_read(_by_part(listing, root.name), int(side), encoding), notes=notes)
         except UserError as error:  # a folder that seems to be there may be the cause
-            raise UserError(f"{error} {notes[0]}." if empty else str(error)) from None
+            raise UserError(f"{error} {_NO_IMAGES}: {empty}." if empty else str(error)) from None
 
     return Source(f"{root}\0side {side}", f"{stamp} {notes}", read)
 
@@ -91,7 +93,7 @@ def _walk(
         yield names, images
 
 
-def _read(found: dict[str, Listing], side: int, encoding: str | None, notes: list[str]) -> Corpus:
+def _read(found: dict[str, Listing], side: int, encoding: str | None) -> Corpus:
     from lrpilot.data.images import decode_images
 
     files = {part: _by_class(inside, encoding) for part, inside in found.items()}
@@ -108,7 +110,7 @@ def _read(found: dict[str, Listing], side: int, encoding: str | None, notes: lis
         print(f"Decoding {len(paths):,} images. Later runs read the cache.", file=sys.stderr)
     pieces = np.split(decode_images(paths, side), np.cumsum([*map(len, labels.values())])[:-1])
     parts = {part: Part(x, np.sort(labels[part])) for part, x in zip(labels, pieces, strict=True)}
-    return Corpus(parts, classes, tuple(notes))
+    return Corpus(parts, classes)
 
 
 def _check_classes_are_not_parts(listing: Listing) -> None:

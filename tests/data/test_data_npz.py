@@ -130,7 +130,7 @@ def test_other_names_of_parts(read, stored, read_as):
 
 def test_arrays_that_are_not_used_are_named(read):
     corpus = read(x=X, y=Y, x_extra=X, classes=WORDS[:2])
-    assert corpus.notes == ("Arrays: 'x', 'y' as train", "Left out: 'x_extra', 'classes'")
+    assert corpus.notes == {"Arrays": "'x', 'y' as train", "Left out": "'x_extra', 'classes'"}
 
 
 @pytest.mark.parametrize("width", [784, 10])

@@ -91,7 +91,7 @@ def test_the_order_is_a_permutation_that_keeps_every_class_for_training(counts):
 
 
 @pytest.mark.parametrize(
-    ("val_size", "message"), [(0, "at least 1"), (0.2, "whole number"), (158, "only 157 of")]
+    ("val_size", "message"), [(0, "at least 1"), (0.2, "whole number"), (158, "only 157 training")]
 )
 def test_an_impossible_val_size_is_refused(sorted_table, val_size, message):
     with pytest.raises(UserError, match=message):

@@ -112,7 +112,7 @@ WORDS = ["odd" if n else "even" for n in TWO]
 @pytest.mark.parametrize("name", ["Temp (°C)", "size (µm)", "price €", "durée", "m²", "Größe"])
 def test_one_sign_in_a_table_of_numbers_is_read_as_excel_saved_it(read, encoding, name):
     corpus = read(table(f"{name},b,label", REAL * 9, THREE * 9, WORDS * 9).encode(encoding))
-    assert f"Features: {name!r}, 'b'" in corpus.notes
+    assert corpus.notes["Features"] == f"{name!r}, 'b'"
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_one_sign_in_a_table_of_numbers_is_read_as_excel_saved_it(read, encoding
 def test_another_code_page_is_detected_and_named(read, encoding, name):
     corpus = read(CLEAN.replace("café", name).encode(encoding))
     assert corpus.classes == ("tea", name)
-    assert re.match("Text: read as .*--encoding", corpus.notes[0])
+    assert re.match("read as .*--encoding", corpus.notes["Text"])
 
 
 def test_a_given_encoding_is_the_one_used(read):
@@ -136,7 +136,7 @@ def test_an_accent_far_down_is_read(read, encoding):
     content = "a,label\n" + "0.12345678,tea\n" * 15_000 + "1,crème brûlée\n"
     corpus = read(content.encode(encoding))
     assert np.bincount(corpus.parts["train"].y).tolist() == [1, 15_000]
-    assert corpus.classes[0] == "crème brûlée" or "--encoding" in corpus.notes[0]
+    assert corpus.classes[0] == "crème brûlée" or "--encoding" in corpus.notes["Text"]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_a_label_column_that_is_not_one_column_is_refused(read, choice, message)
 def test_identifiers_are_left_out_and_named(read, name, cells):
     corpus = read(table(f",{name},a,label", COUNT, cells, REAL, TWO))
     assert corpus.parts["train"].x.T.tolist() == [REAL]
-    assert f"identifiers: column 1 (''), column 2 ('{name}')" in corpus.notes[-1]
+    assert f"column 1 (''), column 2 ('{name}')" in corpus.notes.values()
 
 
 SORTED = sorted(TWO)

@@ -73,7 +73,7 @@ def test_the_users_own_parts_are_kept(tmp_path, parts):
     assert folders_of(data.train) == {(0, 0), (1, 1)}
     assert (folders_of(data.val), folders_of(data.test)) == ({(2, 1)}, {(3, 0)})
     assert (len(data.val.y), len(load_splits(root, val_size=2).val.y)) == (5, 2)
-    with pytest.raises(UserError, match="has 5 examples"):
+    with pytest.raises(UserError, match="only 5 examples"):
         load_splits(root, val_size=6)
 
 
