@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator, LogLocator
 
 ACCENT = "#d1495b"
 PALETTE = ("#00798c", "#edae49", "#30638e", "#8d96a3", "#66a182", "#7b5ea7", "#a3714f", "#2e4057")
@@ -16,6 +17,15 @@ def new_figure(columns: int, width: float, height: float) -> tuple[Figure, list[
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
     return figure, panels
+
+
+def plain_ticks(axis: Any) -> None:
+    """Labels a logarithmic axis with plain numbers, however little of a decade it spans."""
+    if axis.get_scale() == "log":
+        low, high = axis.get_view_interval()
+        decades = LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
+        locator = AutoLocator() if high < 5 * low else decades
+        axis.set(major_locator=locator, major_formatter="{x:g}", minor_formatter="")
 
 
 def render(figure: Figure, kind: str) -> bytes:

@@ -21,27 +21,7 @@ from lrpilot.flags import FlagParser
 from lrpilot.scheduler import controls_of
 from lrpilot.tasks.options import TaskOptions, overruled
 
-_MODULE = '''"""A fixed learning-rate schedule: the rate of each of {count} optimizer steps."""
-
-from torch.optim.lr_scheduler import LambdaLR
-
-
-def lr_at(step):
-    """The last rate holds past the end."""
-    return RATES[min(step, len(RATES) - 1)]
-
-
-def make_scheduler(optimizer):
-    """The optimizer's own rates only set the ratios between its groups."""
-    unit = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
-    return LambdaLR(optimizer, lambda step: lr_at(step) / unit)
-
-
-RATES = [
-{rates}
-]
-'''
-_WITH_ROLES = '''"""A fixed schedule of {count} optimizer steps, for groups that have a "role"."""
+_MODULE = '''"""A fixed schedule of {count} optimizer steps, for groups that have a "role"."""
 
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -108,10 +88,6 @@ def _find_states(value: Any) -> list[dict[str, Any]]:
     return []
 
 
-def saved_rates(path: str) -> list[float]:
-    return [controls.rate for controls in saved_controls(path)]
-
-
 def saved_controls(path: str) -> list[Controls]:
     try:
         states = _find_states(torch.load(path, map_location="cpu", weights_only=True))
@@ -136,9 +112,8 @@ def _listed(values: Sequence[float]) -> str:
     return textwrap.indent(lines, "    ")
 
 
-def as_text(rates: Sequence[Controls | float], suffix: str) -> str:
+def as_text(steps: Sequence[Controls], suffix: str) -> str:
     """Factors by role and the momentum are written only if the controller set them."""
-    steps = [step if isinstance(step, Controls) else Controls(step) for step in rates]
     levels, momentum = [s.rate for s in steps], [s.momentum for s in steps if s.momentum]
     by_role = any(step.factors != EVEN for step in steps)
     factors = {role: [s.factors[i] for s in steps] for i, role in enumerate(ROLES) if by_role}
@@ -149,7 +124,7 @@ def as_text(rates: Sequence[Controls | float], suffix: str) -> str:
         columns = {"step": range(len(steps)), "lr": levels, **factors, "momentum": momentum}
         rows = zip(*([name, *values] for name, values in columns.items() if values), strict=True)
         return "".join(",".join(map(str, row)) + "\n" for row in rows)
-    return (_WITH_ROLES if factors or momentum else _MODULE).format(
+    return _MODULE.format(
         count=len(steps),
         rates=_listed(levels),
         momentum=_listed(momentum),

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import option, take
 from lrpilot.files import read_records, write_atomically
 from lrpilot.flags import FlagParser
-from lrpilot.plotting import ACCENT, PALETTE, new_figure, render
+from lrpilot.plotting import ACCENT, PALETTE, new_figure, plain_ticks, render
 from lrpilot.terminal import clock
 
 Records = list[dict[str, Any]]
@@ -89,34 +88,31 @@ def _chart(records: Records, key: str, title: str, caption: str) -> str:
     return _embedded(figure, title, caption)
 
 
-def _chosen(verdict: dict[str, Any]) -> str:
-    """What each entrant of the verdict set on its first seed."""
-    curves = verdict.get("curves") or {}
-    if not curves:
-        return ""
+def _over_steps(title: str, caption: str, lines: dict[str, tuple], **axes: Any) -> str:
     figure, (panel,) = new_figure(1, 5.4, 2.8)
-    for (name, curve), colour in zip(curves.items(), (ACCENT, *PALETTE), strict=False):
-        panel.plot(curve["steps"], curve["rates"], color=colour, label=name)
-    panel.set(xlabel="step", yscale="log")
-    panel.legend(frameon=False)
-    charts = [_embedded(figure, "Rates chosen", "On the verdict's first seed, before the factors.")]
+    for (name, line), colour in zip(lines.items(), (ACCENT, *PALETTE), strict=False):
+        panel.plot(*line, color=colour, label=name)
+    panel.set(xlabel="step", **axes)
+    plain_ticks(panel.yaxis)
+    figure.legend(loc="outside right center", frameon=False)
+    return _embedded(figure, title, caption)
+
+
+def _chosen(curves: dict[str, Any]) -> str:
+    """What each entrant of the verdict set on its first seed."""
     trained = curves["trained"]
-    if trained.get("factors"):
-        figure, (panel,) = new_figure(1, 5.4, 2.8)
-        for (role, factors), colour in zip(trained["factors"].items(), PALETTE, strict=False):
-            panel.plot(trained["steps"], factors, color=colour, label=role)
-        panel.set(xlabel="step", yscale="log")
-        panel.yaxis.set(
-            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=""
-        )
-        figure.legend(loc="outside right center", frameon=False)
-        charts.append(_embedded(figure, "Factors by role", "Each role's rate over the one chosen."))
-    if trained.get("momentum"):
-        figure, (panel,) = new_figure(1, 5.4, 2.8)
-        panel.plot(trained["steps"], trained["momentum"], color=ACCENT)
-        panel.set(xlabel="step", ylim=(0, 1))
-        charts.append(_embedded(figure, "Momentum chosen", "For Adam, its first beta."))
-    return "".join(charts)
+    rates = {name: (curve["steps"], curve["rates"]) for name, curve in curves.items()}
+    factors = {role: (trained["steps"], f) for role, f in (trained.get("factors") or {}).items()}
+    momentum = (
+        {"trained": (trained["steps"], trained["momentum"])} if trained.get("momentum") else {}
+    )
+    log: dict[str, Any] = {"yscale": "log"}
+    charts = (
+        ("Rates chosen", "On the verdict's first seed, before the factors.", rates, log),
+        ("Factors by role", "Each role's rate over the one chosen.", factors, log),
+        ("Momentum chosen", "For Adam, its first beta.", momentum, {"ylim": (0, 1)}),
+    )
+    return "".join(_over_steps(*chart, **axes) for *chart, axes in charts if chart[2])
 
 
 def _embedded(figure: Figure, title: str, caption: str) -> str:
@@ -157,7 +153,7 @@ def page(kinds: dict[str, Records]) -> str:
         + "</div>"
         + (f"<pre>{html.escape(str(verdict['message']))}</pre>" if "message" in verdict else "")
         + '<div class="charts">'
-        + _chosen(verdict)
+        + (_chosen(verdict["curves"]) if verdict.get("curves") else "")
         + "".join(_chart(kinds[kind], *rest) for kind, *rest in _CHARTS)
         + "</div>"
         + (f"<h2>Events</h2>{_table(events)}" if events else "")

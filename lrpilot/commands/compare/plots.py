@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
 
 from lrpilot.commands.compare.settings import UNTUNED
 from lrpilot.commands.compare.summary import by_method_and_rate, mean_loss
-from lrpilot.plotting import ACCENT, PALETTE, new_figure
+from lrpilot.plotting import ACCENT, PALETTE, new_figure, plain_ticks
 
 Records = Sequence[dict[str, Any]]
 
@@ -35,15 +34,6 @@ def _finish(figure: Figure, panel: Any, title: str) -> Figure:
     figure.suptitle(title, parse_math=False)
     figure.legend(*panel.get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure
-
-
-def _log_y(panel: Any) -> None:
-    panel.set_yscale("log")
-    low, high = panel.get_ylim()
-    if high < 10 * low:
-        panel.set_yscale("linear")
-    else:
-        panel.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0)))
 
 
 def sweep_figure(title: str, runs: Records, rows: Records) -> Figure:
@@ -77,6 +67,6 @@ def curves_figure(title: str, runs: Records, rows: Records) -> Figure:
     panels[0].set(xlabel="step", ylabel="learning rate", yscale="log")
     low, high = panels[0].get_ylim()
     panels[0].set_ylim(max(low, high / 1e4), high)
-    panels[1].set(xlabel="step", ylabel="training loss")
-    _log_y(panels[1])
+    panels[1].set(xlabel="step", ylabel="training loss", yscale="log")
+    plain_ticks(panels[1].yaxis)
     return _finish(figure, panels[0], title)
