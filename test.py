@@ -26,7 +26,7 @@ from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
 from lrpilot.envs.playing import plain_batch, play
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take, up_to
-from lrpilot.files import write_atomically
+from lrpilot.files import refuse_foreign, write_atomically
 from lrpilot.flags import FlagParser
 from lrpilot.run.inheritance import inherited
 from lrpilot.run.machine import gpu_problems, use_device
@@ -44,6 +44,7 @@ from player_util import Agent
 SELECTION_SEED = 1_000_000
 LONGEST_EPISODE = 100_000
 _LONGEST_VIDEO = 3000  # frames, which are held in memory
+_FILMED = "Recorded by lrpilot"  # the comment by which a video is known as ours
 _EPISODES_A_TEST_EPISODE = 25  # so that by default the workers keep nearly all of the machine
 
 
@@ -160,6 +161,7 @@ def record(actor: Actor, args: Settings, seed: int, path: Path) -> None:
         raise UserError(f"{args.env} draws no picture. For its rates, use `lrpilot report`.")
     if not (find_spec("imageio") and find_spec("imageio_ffmpeg")):
         raise UserError('--video needs imageio: run pip install ".[video]" in the checkout.')
+    refuse_foreign(path, b".*" + _FILMED.encode(), "a video of lrpilot's", "--video")
     import imageio.v3
 
     with create_env(args.env, args, render_mode="rgb_array") as env:
@@ -171,8 +173,11 @@ def record(actor: Actor, args: Settings, seed: int, path: Path) -> None:
         except DependencyNotInstalled as error:
             raise UserError(f"{args.env} cannot draw itself: {error}") from error
         frames: Any = filmed.render()
-    pace = {"duration": 1000 / fps} if path.suffix == ".gif" else {"fps": fps}
-    write_atomically(path, imageio.v3.imwrite("<bytes>", frames, extension=path.suffix, **pace))
+    options = {
+        ".gif": {"duration": 1000 / fps, "comment": _FILMED},
+        ".mp4": {"fps": fps, "output_params": ["-metadata", f"comment={_FILMED}"]},
+    }[path.suffix]
+    write_atomically(path, imageio.v3.imwrite("<bytes>", frames, extension=path.suffix, **options))
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,16 @@ def write_atomically(path: Path, content: bytes) -> None:
     except OSError as error:
         kept = " The earlier file is intact." if os.path.isfile(path) else ""  # noqa: PTH113
         raise UserError(f"Cannot write {path}: {error.strerror}.{kept} {_CURE}") from error
+
+
+def refuse_foreign(path: Path, mark: bytes, what: str, flag: str = "--out") -> None:
+    """Passes if `path` is free or empty, or if `mark` matches its start, as it does in our own."""
+    try:
+        ours = not path.is_symlink() and re.match(mark + rb"|\Z", path.read_bytes(), re.DOTALL)
+    except OSError:
+        ours = False
+    if not ours and os.path.lexists(path):
+        raise UserError(f"{path} exists, and is not {what}. Move it, or choose another {flag}.")
 
 
 def append_lines(path: Path, text: str) -> None:

@@ -85,6 +85,18 @@ def test_a_video_has_a_frame_for_each_observation(tmp_path, name):
     assert imageio.v3.imread(tmp_path / name, index=None).shape == (5, 16, 16, 3)
 
 
+@pytest.mark.parametrize("name", ["film.gif", "film.mp4"])
+def test_a_video_replaces_only_an_earlier_one(tmp_path, name):
+    args, path = settings(env="Spot-v0", env_kwargs=("turns=4", "side=16")), tmp_path / name
+    actor = build_model(args).actor
+    for seed in (0, 1):
+        record(actor, args, seed, path)
+    path.write_text("mine")
+    with pytest.raises(UserError, match="another --video"):
+        record(actor, args, 0, path)
+    assert path.read_text() == "mine"
+
+
 def test_mistakes():
     for keywords, message in (
         (("sides=3",), "sides.*Check --env-kwargs"),
