@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import connection
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,10 +17,12 @@ from lrpilot.run.processes import become_child, forking_context
 from lrpilot.terminal import StatusLine, clock
 
 Record = dict[str, Any]
+Jobs = Mapping[str, Callable[[], Record]]
+_SECONDS_TO_LEAVE = 3.0
 
 
 class JobPool:
-    """Leaving it ends its own processes at once, and no others."""
+    """Leaving it ends its own processes, and no others: at once, if they are still at work."""
 
     def __init__(self, workers: int) -> None:
         settings = (threads_each(workers), dict(os.environ))
@@ -43,7 +46,9 @@ class JobPool:
     def __exit__(self, *error: object) -> None:
         processes = list((self.executor._processes or {}).values())
         self.executor.shutdown(wait=False, cancel_futures=True)
-        for process in processes:
+        deadline = time.monotonic() + _SECONDS_TO_LEAVE * (not self.pending)
+        for process in processes:  # one that leaves by itself first stops its DataLoaders' workers
+            connection.wait([process.sentinel], max(0, deadline - time.monotonic()))
             process.kill()
 
 
@@ -54,25 +59,29 @@ class Store:
         records = read_records(path) if path.exists() else []
         self.path, self.results = path, {r["key"]: r for r in records if "key" in r}
 
-    def fill(
-        self, jobs: Mapping[str, Callable[[], Record]], workers: int, noun: str
-    ) -> list[Record]:
+    def fill(self, jobs: Jobs, workers: int, noun: str) -> list[Record]:
         """Does those jobs whose results it lacks, and returns the results of all."""
-        missing = [key for key in jobs if key not in self.results]
-        line, began = StatusLine(), time.monotonic()
-        if missing:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with JobPool(workers) as pool:
-                for key in missing:
-                    pool.submit(key, jobs[key])
+        self.follow(lambda: jobs, workers, noun)
+        return [self.results[key] for key in jobs]
+
+    def follow(self, plan: Callable[[], Jobs], workers: int, noun: str) -> None:
+        """Does the jobs of a plan that may grow with their results, all in the same processes."""
+        if plan().keys() <= self.results.keys():
+            return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        line, began, before = StatusLine(), time.monotonic(), len(self.results)
+        with JobPool(workers) as pool:
+            while not (jobs := plan()).keys() <= self.results.keys():
+                for key, job in jobs.items():
+                    if key not in self.results:
+                        pool.submit(key, job)
                 while pool.pending:
                     self._keep(pool)
-                    left, done = len(pool.pending), len(missing) - len(pool.pending)
+                    left, done = len(pool.pending), len(self.results) - before
                     wait = clock((time.monotonic() - began) * left / done)
                     count = f"{len(jobs) - left}/{len(jobs)} {noun}"
                     line.show([(count, "cyan"), (f"{wait} left", "yellow")])
         line.clear()
-        return [self.results[key] for key in jobs]
 
     def _keep(self, pool: JobPool) -> None:
         try:
