@@ -10,7 +10,6 @@ import torch
 from lrpilot import __version__
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.user_code import users_source
-from lrpilot.watch.roles import param_groups
 
 
 def _chunks(value: Any) -> Iterator[Any]:
@@ -37,6 +36,6 @@ def digest(values: Iterable[Any]) -> str:
 def fingerprint(task: BaseTask, seed: int) -> str:
     """Of the data, the first weights, the optimizer, and the user's code that has been imported."""
     model = task.new_model(seed)
-    optimizer = task.new_optimizer(param_groups(model))
+    optimizer = task.optimizer_for(model)
     made = (model.state_dict(), repr(optimizer), task.device.type, users_source())
     return digest([digest(task.content(seed)), made])

@@ -20,7 +20,6 @@ from lrpilot.tasks.making import make_task
 from lrpilot.tasks.options import TaskOptions
 from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
-from lrpilot.watch.roles import param_groups
 
 BUILT_WITH = 1e-3  # a controller takes from it only the ratios between groups
 _CALIBRATION_BATCHES = 50
@@ -28,7 +27,7 @@ _CALIBRATION_BATCHES = 50
 
 def own_optimizer(task: BaseTask, model: nn.Module, rate: float) -> Optimizer:
     """The task's own, with `rate` for its fastest group."""
-    optimizer = task.new_optimizer(param_groups(model))
+    optimizer = task.optimizer_for(model)
     for group in optimizer.param_groups:
         group["lr"] = rate * (group["lr"] / task.traits.rate)
     return optimizer
@@ -36,7 +35,7 @@ def own_optimizer(task: BaseTask, model: nn.Module, rate: float) -> Optimizer:
 
 def _own_groups(task: BaseTask, model: nn.Module) -> Any:
     """For another optimizer: the weights that the task's own one trains, with their decay."""
-    groups = task.new_optimizer(param_groups(model)).param_groups
+    groups = task.optimizer_for(model).param_groups
     return [{"params": g["params"], "weight_decay": g.get("weight_decay", 0.0)} for g in groups]
 
 
