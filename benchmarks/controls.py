@@ -5,7 +5,6 @@ Results are kept, so the same command resumes. With no task it prints and draws 
 """
 
 import argparse
-import dataclasses
 import functools
 import itertools
 import json
@@ -17,8 +16,9 @@ from pathlib import Path
 
 from common import ROOT, hardware
 
-from lrpilot.commands.compare.command import plan_runs
-from lrpilot.commands.compare.settings import Comparison, Job
+from lrpilot.commands.compare.entrants import REFERENCE, Controller, Entrant
+from lrpilot.commands.compare.runner import Race, tested_task
+from lrpilot.commands.compare.settings import Job
 from lrpilot.commands.compare.summary import summarise
 from lrpilot.control.all_controls import REACH
 from lrpilot.control.controls import ROLES, Controls
@@ -61,7 +61,7 @@ def train(job, folder, flags, marks):
 
 def constant_run(job, values, seed, part="test"):
     """Warm-up and linear decay, with every control held at one value."""
-    task = job.build()
+    task = tested_task(job)
     model = task.new_model(seed)
     optimizer = task.new_optimizer(param_groups(model))
     for group in optimizer.param_groups if "decay" in values else ():
@@ -82,7 +82,7 @@ def search(job, trials, reach):
     """TPE's best values after each trial. Its first trial is the untuned default."""
     import optuna
 
-    task, best = job.build(), []
+    task, best = tested_task(job), []
     names = [group["role"] for group in param_groups(task.new_model(0))] + ["memory"]
 
     def objective(trial):
@@ -99,37 +99,28 @@ def search(job, trials, reach):
     return {"best": best}
 
 
-def runs_of(store, job, seeds, **comparison):
-    return store.fill(plan_runs(job, Comparison(seeds=seeds, **comparison)), cores(), "runs")
-
-
-def sweep(store, job, seeds, guess):
-    """Rates a factor of 2 apart, until the best on validation data has a neighbour on each side."""
-    rates = [guess / 2, guess, guess * 2]
-    while (row := summarise(runs_of(store, job, seeds, methods=("linear",), rates=rates))[0])[
-        "at_edge"
-    ]:
-        rates = sorted([*rates, row["rate"] * (2 if row["rate"] == rates[-1] else 0.5)])
-    return row
+def row_of(store, job, seeds, entrant, rates=None):
+    race = Race(job, tested_task(job), [entrant], range(seeds), rates)
+    return summarise(race.run(store, cores()), False)[0].as_record()
 
 
 def measure(name, args):
     job, folder = Job(task=f"benchmarks.own_tasks:{name}"), args.results / name
     store, path = Store(folder / "runs.jsonl"), folder / "losses.json"
     results = json.loads(path.read_text()) if path.exists() else {}
-    best = sweep(store, job, args.seeds, args.guess)
-    results |= {"title": job.build().name, "rate": best["rate"], "sweep": best["test_losses"]}
+    best = row_of(store, job, args.seeds, Entrant(REFERENCE), [args.guess * f for f in (0.5, 1, 2)])
+    results |= {"title": tested_task(job).name, "rate": best["rate"], "sweep": best["test_losses"]}
     curves = results.setdefault("curves", {})
 
     def pilot(checkpoint):
-        theirs = dataclasses.replace(job, checkpoint=checkpoint and str(checkpoint))
-        return [run["test_loss"] for run in runs_of(store, theirs, args.seeds, methods=("pilot",))]
+        entrant = Entrant("pilot", Controller(name, checkpoint and str(checkpoint)))
+        return row_of(store, job, args.seeds, entrant)["test_losses"]
 
     for variant in args.variants:
         stops = train(job, folder / variant, VARIANTS[variant], args.marks)
         curves[variant] = {} if variant == "scratch" else {0: pilot(None)}
         curves[variant] |= {mark: pilot(checkpoint) for mark, checkpoint in stops}
-    content, trials = fingerprint(job.build(), SEARCH_SEED), args.marks[-1]
+    content, trials = fingerprint(tested_task(job), SEARCH_SEED), args.marks[-1]
     searches = {
         digest([content, trials, r]): functools.partial(search, job, trials, r) for r in args.tpe
     }

@@ -1,13 +1,14 @@
 """Figures that need no display and leave pyplot's global state alone."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator, LogLocator
 
 ACCENT = "#d1495b"
-PALETTE = ("#00798c", "#edae49", "#30638e", "#8d96a3", "#66a182", "#7b5ea7", "#a3714f", "#2e4057")
+PALETTE = ("#0072b2", "#e69f00", "#009e73", "#7b5ea7", "#8d96a3", "#56b4e9", "#8c564b", "#e377c2")
 
 
 def new_figure(columns: int, width: float, height: float) -> tuple[Figure, list[Any]]:
@@ -17,6 +18,15 @@ def new_figure(columns: int, width: float, height: float) -> tuple[Figure, list[
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
     return figure, panels
+
+
+def add_legend(figure: Figure, lines: Sequence[Any]) -> None:
+    """Names stay text, though matplotlib reads `$` as mathematics and hides a leading `_`."""
+    legend = figure.legend(
+        lines, [" "] * len(lines), loc="outside right center", frameon=False, handlelength=3
+    )
+    for text, line in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=line.get_label(), parse_math=False)
 
 
 def plain_ticks(axis: Any) -> None:

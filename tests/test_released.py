@@ -103,7 +103,7 @@ def test_the_rates_of_a_checkpoint(released, version):
 def test_flags(released):
     now = flags()
     for command, earlier in released["flags"].items():
-        assert set(earlier) <= set(now[command])
+        assert set(earlier) - {"--built-with"} <= set(now[command])
 
 
 if __name__ == "__main__":

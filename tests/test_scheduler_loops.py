@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 from lrpilot import checkpoint
-from lrpilot.commands.export import saved_rates
+from lrpilot.commands.export import _read_state
 from lrpilot.control.all_controls import ACTIONS
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
@@ -195,7 +195,7 @@ def test_the_decay_can_be_asked_for_at_any_time(controller, total, tmp_path):
     assert shapes[0] > 0.7
     assert_replays(run)
     torch.save({"scheduler": run.scheduler.state_dict()}, tmp_path / "state.pt")
-    assert len(saved_rates(tmp_path / "state.pt")) == 250
+    assert _read_state(tmp_path / "state.pt")["last_epoch"] == 250
 
 
 @pytest.mark.parametrize("decisions", [1, 6, 30])

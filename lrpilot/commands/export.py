@@ -1,64 +1,29 @@
 """`lrpilot export`: one run's rates as a static schedule that needs no lrpilot."""
 
 import functools
-import json
-import textwrap
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
+from lrpilot import __version__
+from lrpilot.commands.compare.entrants import controller_record
 from lrpilot.commands.compare.loop import train
 from lrpilot.commands.compare.methods import pilot_lr
 from lrpilot.commands.compare.settings import Job
-from lrpilot.control.controls import EVEN, ROLES, Controls
+from lrpilot.commands.schedule_text import OPENINGS, Recording, as_text
+from lrpilot.control.stored import check_state, controls_of
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take
-from lrpilot.files import write_atomically
+from lrpilot.files import refuse_foreign, write_atomically
 from lrpilot.flags import FlagParser
-from lrpilot.scheduler import controls_of
+from lrpilot.run.records import scrubbed
+from lrpilot.tasks.blame import blamed_on
 from lrpilot.tasks.options import TaskOptions, overruled
-
-_MODULE = '''"""A fixed schedule of {count} optimizer steps, for groups that have a "role"."""
-
-from torch.optim.lr_scheduler import LRScheduler
-
-
-def lr_at(step, role=None):
-    """The last rate holds past the end."""
-    step = min(step, len(RATES) - 1)
-    return RATES[step] * (FACTORS[role][step] if role in FACTORS else 1)
-
-
-class Schedule(LRScheduler):
-    def get_lr(self):
-        step, rates = min(self.last_epoch, len(RATES) - 1), []
-        for group, base in zip(self.optimizer.param_groups, self.base_lrs):
-            rates.append(lr_at(step, group.get("role")) * base / max(self.base_lrs))
-            if MOMENTUM and "betas" in group:
-                group["betas"] = (MOMENTUM[step], *group["betas"][1:])
-            elif MOMENTUM:
-                group["momentum"] = MOMENTUM[step]
-        return rates
-
-
-def make_scheduler(optimizer):
-    """The optimizer's own rates only set the ratios between its groups."""
-    return Schedule(optimizer)
-
-
-RATES = [
-{rates}
-]
-MOMENTUM = [
-{momentum}
-]
-FACTORS = {{
-{factors}
-}}
-'''
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,13 +35,16 @@ class Export:
         "a file of torch.save that holds a PilotLR's state_dict, at any depth "
         "(default: do the training run that the other flags describe)",
     )
+    checkpoint: str | None = option(None, "that run's controller (default: the shipped one)")
     seed: int = option(0, "the seed of that training run", WHOLE)
     out: str = option(
         "schedule.py",
         "the file to write",
-        (lambda name: name.endswith((".py", ".json", ".csv")), "a .py, .json or .csv file"),
+        (lambda name: Path(name).suffix in OPENINGS, "a .py, .json or .csv file"),
     )
-    overwrite: bool = option(False, "replace that file", action="store_true")
+    overwrite: bool = option(
+        False, "replace that file, if it is an exported schedule", action="store_true"
+    )
 
 
 def _find_states(value: Any) -> list[dict[str, Any]]:
@@ -88,7 +56,7 @@ def _find_states(value: Any) -> list[dict[str, Any]]:
     return []
 
 
-def saved_controls(path: str) -> list[Controls]:
+def _read_state(path: str) -> dict[str, Any]:
     try:
         states = _find_states(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:
@@ -101,54 +69,80 @@ def saved_controls(path: str) -> list[Controls]:
             f"{path} holds {len(states)} PilotLR states. Save one `scheduler.state_dict()`, or "
             "give a controller as --checkpoint."
         )
-    taken, total = controls_of(states[0]), states[0]["rule"]["total_steps"]
-    if len(taken) < total:
-        raise UserError(f"{path} was saved at step {len(taken)} of {total}. Save it at the end.")
-    return taken
+    state = check_state(states[0])
+    taken, total = state["last_epoch"], state["rule"]["total_steps"]
+    if taken < total:
+        raise UserError(f"{path} was saved at step {taken} of {total}. Save it at the end.")
+    return state
 
 
-def _listed(values: Sequence[float]) -> str:
-    lines = textwrap.fill("".join(f"{value!r}, " for value in values), 96, break_on_hyphens=False)
-    return textwrap.indent(lines, "    ")
+def _recording(state: dict[str, Any], /, **source: Any) -> Recording:
+    max_lr = check_state(state)["rule"].get("max_lr", math.inf)
+    return Recording(controls_of(state), source | {"version": __version__}, max_lr)
 
 
-def as_text(steps: Sequence[Controls], suffix: str) -> str:
-    """Factors by role and the momentum are written only if the controller set them."""
-    levels, momentum = [s.rate for s in steps], [s.momentum for s in steps if s.momentum]
-    by_role = any(step.factors != EVEN for step in steps)
-    factors = {role: [s.factors[i] for s in steps] for i, role in enumerate(ROLES) if by_role}
-    if suffix == ".json":
-        parts = {"rates": levels, "factors": factors, "momentum": momentum}
-        return json.dumps({key: part for key, part in parts.items() if part}) + "\n"
-    if suffix == ".csv":
-        columns = {"step": range(len(steps)), "lr": levels, **factors, "momentum": momentum}
-        rows = zip(*([name, *values] for name, values in columns.items() if values), strict=True)
-        return "".join(",".join(map(str, row)) + "\n" for row in rows)
-    return _MODULE.format(
-        count=len(steps),
-        rates=_listed(levels),
-        momentum=_listed(momentum),
-        factors="\n".join(
-            f'"{role}": [\n{_listed(values)}\n],' for role, values in factors.items()
-        ),
+def _weights(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    roles = {p: group.get("role") for group in optimizer.param_groups for p in group["params"]}
+    return {
+        name: (roles.get(weight), tuple(weight.shape))
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+
+
+def _from_run(job: Job, export: Export) -> Recording:
+    controller, task = controller_record(export.checkpoint), job.build()
+    print(*task.notes, f"Training {task.title}.", sep="\n", flush=True)
+    with blamed_on(task.name):
+        make_method = functools.partial(pilot_lr, task, checkpoint=export.checkpoint)
+        model, method, losses, _ = train(task, export.seed, make_method, task.validations)
+    if not math.isfinite(losses[-1]):
+        raise UserError("The run diverged, so its rates are not worth keeping. Try another --seed.")
+    recording = _recording(
+        method.scheduler.state_dict(),
+        task=scrubbed(task.title),
+        optimizer=type(method.optimizer).__name__,
+        seed=export.seed,
+        controller=controller,
     )
+    recording.weights = _weights(model, method.optimizer)
+    return recording
+
+
+def _from_state(path: str, job: Job | None) -> Recording:
+    """A state names no weights. `job` has the model that it was saved from."""
+    recording = _recording(_read_state(path), state=Path(path).name)
+    if job is not None:
+        model = (task := job.build()).new_model(0)
+        recording.weights = _weights(model, task.optimizer_for(model))
+    elif recording.factors:
+        print(
+            "Note: these rates differ by role, so they need the groups of the saved run. For any "
+            "optimizer of that model, give its --task or --architecture too."
+        )
+    return recording
 
 
 def main() -> None:
     description = "Write one run's rates as a static schedule that needs no lrpilot."
     given, problems = FlagParser(description, Export, TaskOptions, Job).read()
     export, job = take(Export, given), take(Job, given)
-    out = Path(export.out)
-    if out.exists() and not export.overwrite:
-        problems.append(f"{out} exists. Choose another --out, or add --overwrite.")
     refuse(problems + bad_values(export) + bad_values(job))
+    out = Path(export.out)
+
+    def check_out() -> None:
+        refuse_foreign(out, OPENINGS[out.suffix], "an exported schedule")
+        if out.exists() and not export.overwrite:
+            raise UserError(f"{out} exists. Choose another --out, or add --overwrite.")
+
+    check_out()
+    for note in overruled(given):
+        print(note)
     if export.state is None:
-        task = job.build()
-        print(*overruled(given), *task.notes, f"Training {task.title}.", sep="\n", flush=True)
-        method = functools.partial(pilot_lr, task, checkpoint=job.checkpoint)
-        scheduler = train(task, export.seed, method).method.scheduler
-        steps = controls_of(scheduler.state_dict())
+        run = _from_run(job, export)
     else:
-        steps = saved_controls(export.state)
-    write_atomically(out, as_text(steps, out.suffix).encode())
-    print(f"Wrote {len(steps)} rates, the highest {max(step.rate for step in steps):.3g}, to {out}")
+        run = _from_state(export.state, job if {"task", "architecture"} & set(given) else None)
+    check_out()  # a run can be long
+    write_atomically(out, as_text(run, out.suffix).encode())
+    highest = max(step.rate for step in run.steps)
+    print(f"Wrote {len(run.steps)} rates, the highest {highest:.3g}, to {out}")
