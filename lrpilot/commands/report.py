@@ -3,6 +3,7 @@
 import base64
 import html
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from matplotlib.figure import Figure
 
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import option, take
-from lrpilot.files import read_records, write_atomically
+from lrpilot.files import read_records, refuse_foreign, write_atomically
 from lrpilot.flags import FlagParser
-from lrpilot.plotting import ACCENT, PALETTE, new_figure, plain_ticks, render
+from lrpilot.plotting import ACCENT, PALETTE, add_legend, new_figure, plain_ticks, render
+from lrpilot.run.records import scrubbed, shareable
 from lrpilot.terminal import clock
 
 Records = list[dict[str, Any]]
@@ -24,6 +26,8 @@ _CHARTS = (
     ("episode", "reward", "Training reward", "With exploration noise."),
     ("test", "val_loss_mean", "Test: final validation loss", "The trainee's, on the fixed seeds."),
     ("episode", "val_loss", "Training: final validation loss", "The trainee's, in each episode."),
+    ("test", "objective_mean", "Test: final metric", "The task's own, on the fixed seeds."),
+    ("episode", "objective", "Training: final metric", "The task's own, in each episode."),
     ("update", "entropy", "Entropy", "How much the policy explores."),
     ("update", "explained_variance", "Explained variance", "1 is a perfect critic."),
     ("update", "value_loss", "Value loss", "In standard deviations of the return, squared."),
@@ -31,6 +35,7 @@ _CHARTS = (
     ("update", "approx_kl", "Approximate KL", "How far PPO moves the policy in a rollout."),
     ("update", "clip_fraction", "Clip fraction", "The share of steps that PPO clips."),
 )
+_OPENING = rb"<!doctype html>.{,200}<title>lrpilot: "  # by which an earlier page is known
 _POINTS = 60
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1100px; margin: 2em auto;
@@ -72,6 +77,9 @@ def _chart(records: Records, key: str, title: str, caption: str) -> str:
     points = sorted((r["episodes"], r[key]) for r in records if isinstance(r.get(key), int | float))
     if not points or (key == "entropy" and not any(value for _, value in points)):
         return ""
+    twin = key.replace("objective", "val_loss")  # the same, for a task without a metric
+    if twin != key and all(record.get(key) in (None, record.get(twin)) for record in records):
+        return ""
     data, (figure, (panel,)) = np.array(points, dtype=float), new_figure(1, 5.4, 2.8)
     if len(data) > 2 * _POINTS:
         parts = np.array_split(data, _POINTS)
@@ -94,7 +102,7 @@ def _over_steps(title: str, caption: str, lines: dict[str, tuple], **axes: Any) 
         panel.plot(*line, color=colour, label=name)
     panel.set(xlabel="step", **axes)
     plain_ticks(panel.yaxis)
-    figure.legend(loc="outside right center", frameon=False)
+    add_legend(figure, panel.lines)
     return _embedded(figure, title, caption)
 
 
@@ -123,13 +131,24 @@ def _embedded(figure: Figure, title: str, caption: str) -> str:
     )
 
 
-def _table(rows: list[tuple[Any, Any]]) -> str:
-    cells = ("".join(f"<td>{html.escape(str(cell))}</td>" for cell in row) for row in rows)
-    return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
-
-
 def page(kinds: dict[str, Records]) -> str:
-    settings = kinds["start"][-1].get("settings", {})
+    # A metrics file of an earlier version holds paths and secrets.
+    stored = [start.get("settings", {}) for start in kinds["start"]]
+    settings, pairs = shareable(stored[-1]), [p for s in stored for p in s.get("env_kwargs") or ()]
+
+    def safe(value: Any) -> str:
+        text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        return html.escape(scrubbed(text, pairs))
+
+    def table(rows: Iterable[tuple[Any, Any]]) -> str:
+        lines = (f"<tr><td>{safe(k)}</td><td>{safe(v)}</td></tr>" for k, v in rows if v is not None)
+        return f"<table>{''.join(lines)}</table>"
+
+    ran = {
+        "task": kinds["start"][-1].get("trainee", settings.get("task")),
+        "controller": kinds["start"][0].get("controller"),
+        "lrpilot": [*dict.fromkeys(s["version"] for s in kinds["start"] if "version" in s)] or None,
+    }
     last = max(
         (record for records in kinds.values() for record in records), key=lambda r: r["time"]
     )
@@ -143,21 +162,22 @@ def page(kinds: dict[str, Records]) -> str:
         "events": len(kinds["event"]),
     }
     verdict = (kinds["verdict"] or [{}])[-1]
-    title = html.escape(f"lrpilot: {settings.get('env')}, {settings.get('algo')}")
+    title = safe(f"lrpilot: {settings.get('env')}, {settings.get('algo')}")
     events = [(clock(event["time"]), event.get("message")) for event in kinds["event"]]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
-        f'<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><div class="facts">'
+        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>{table(ran.items())}"
+        '<div class="facts">'
         + "".join(f"<div><b>{value}</b>{name}</div>" for name, value in facts.items())
         + "</div>"
-        + (f"<pre>{html.escape(str(verdict['message']))}</pre>" if "message" in verdict else "")
+        + (f"<pre>{safe(verdict['message'])}</pre>" if "message" in verdict else "")
         + '<div class="charts">'
         + (_chosen(verdict["curves"]) if verdict.get("curves") else "")
         + "".join(_chart(kinds[kind], *rest) for kind, *rest in _CHARTS)
         + "</div>"
-        + (f"<h2>Events</h2>{_table(events)}" if events else "")
-        + f"<details><summary>Settings</summary>{_table(sorted(settings.items()))}</details></html>"
+        + (f"<h2>Events</h2>{table(events)}" if events else "")
+        + f"<details><summary>Settings</summary>{table(sorted(settings.items()))}</details></html>"
     )
 
 
@@ -176,5 +196,7 @@ def main() -> None:
     out = Path(take(Report, given).out or beside)
     if out.suffix not in (".html", ".htm"):
         raise UserError(f"--out is {str(out)!r}; it must be an .html file.")
-    write_atomically(out, page(_last_run(path)).encode(errors="replace"))
+    kinds = _last_run(path)
+    refuse_foreign(out, _OPENING, "a report of lrpilot's")
+    write_atomically(out, page(kinds).encode(errors="replace"))
     print(f"Wrote {out}")
