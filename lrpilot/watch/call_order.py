@@ -74,5 +74,6 @@ def parameters_in_use_order(
     closing = set(itertools.pairwise(used[max(times.values(), default=-1) + 1 :]))
     for name, table in module.named_modules() if "weight" in used else ():
         key = name.rpartition(".")[2]
-        if isinstance(table, nn.Embedding) and (key, "weight") in closing and used.count(key) > 1:
+        read_again = (key, "weight") in closing and used.count(key) > 1
+        if isinstance(table, nn.Embedding) and read_again and "prompt" not in name:
             yield f"{prefix}{name}.again.weight", module, table.weight
