@@ -2,8 +2,8 @@
 
 import math
 import os
+import sys
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,38 +14,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lrpilot import checkpoint as checkpoints
-from lrpilot.control.driver import BACK_OFF, VALIDATIONS, EpisodeDriver
+from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import ENV_IDS, make_rule
 from lrpilot.control.rules import Reading
-from lrpilot.control.stored import (
-    STATE_FORMAT,
-    check_state,
-    controls_of,
-    driver_from_state,
-    driver_state,
-    packed,
-    rates_of,
-)
+from lrpilot.control.stored import check_state, driver_from_state, driver_state, packed
 from lrpilot.control.timetable import OPEN_STEPS
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
-from lrpilot.watch import misuse
+from lrpilot.watch import misuse, summary
 from lrpilot.watch.alerts import Alerts
 from lrpilot.watch.groups import own_momentum, role_of
-from lrpilot.watch.loss_queue import LossQueue
-from lrpilot.watch.ranks import Ranks
+from lrpilot.watch.losses import Losses
+from lrpilot.watch.ranks import Ranks, is_first
 from lrpilot.watch.sensor import Sensor
-from lrpilot.watch.shards import local_part
 
-__all__ = ["BACK_OFF", "STATE_FORMAT", "PilotLR", "check_state", "controls_of", "rates_of"]
-_IDLE_CALLS = 100
 _DECAY_SHARE = 0.25  # of the steps so far, which is a fifth of the whole run
-
-
-def _mean(loss: Tensor | float) -> Tensor:
-    """A copy in float32, whatever the default type."""
-    value = local_part(loss.detach()) if isinstance(loss, Tensor) else loss
-    return torch.as_tensor(value, dtype=torch.float32).mean()
 
 
 class PilotLR(LRScheduler):
@@ -64,6 +47,7 @@ class PilotLR(LRScheduler):
         process_group: the ranks that must agree. None is those that share the weights, and False
             this one alone.
         momentum: False keeps the optimizer's own.
+        verbose: at the first step, say on stderr what it takes over.
 
     `history` lists every decision, back-off and change of plan.
     """
@@ -79,10 +63,10 @@ class PilotLR(LRScheduler):
         back_off: bool = True,
         process_group: Any = None,
         momentum: bool = True,
+        verbose: bool = True,
     ) -> None:
         self._asked_steps = misuse.checked_length(total_steps)
-        if max_lr is not None and not POSITIVE[0](max_lr):
-            raise UserError(f"max_lr is {max_lr!r}; it must be {POSITIVE[1]}.")
+        misuse.check("max_lr", max_lr, POSITIVE)
         self._max_lr, traits = max_lr, misuse.checked_traits(optimizer)
         path = checkpoints.SHIPPED if checkpoint is None else checkpoint
         state = checkpoints.load(path)
@@ -112,18 +96,26 @@ class PilotLR(LRScheduler):
         self._memory = self._actor.initial_state(1)
         self._validate, self._ranks = validate, Ranks(self, process_group)
         self._sensor = Sensor(optimizer)
-        self._writer, self._queue = self._sensor.writer, LossQueue()
+        self._writer, self._losses = self._sensor.writer, Losses()
         self._check, self._alerts = misuse.LoopCheck(), Alerts()
-        self._observed: list[Tensor] = []
-        self._validations: list[float] = []
+        self._controller = "the shipped one" if checkpoint is None else str(path)
+        self._introduces = verbose
         self._warned: set[str] = set()
-        self._idle_calls = self._step_count = 0  # Accelerate's wrapper adds to the second
+        self._step_count = 0  # Accelerate's wrapper adds to it
         self._decide()
         self._write_controls()
+
+    def __repr__(self) -> str:
+        return f"PilotLR({summary.status(self._driver, self._writer, self._controller)})"
 
     @property
     def history(self) -> list[dict[str, Any]]:
         return self._driver.history
+
+    @property
+    def total_steps(self) -> int | None:
+        """The length that is planned now, or None while it is unknown."""
+        return None if self._driver.rule.timetable.open_ended else self._driver.rule.total_steps
 
     @property
     def finished(self) -> bool:
@@ -146,24 +138,16 @@ class PilotLR(LRScheduler):
     @torch.compiler.disable
     def observe(self, loss: Tensor | float) -> None:
         """Hand over a loss where `step` is called for you. Those of one step are averaged."""
-        value = _mean(loss)
         rising = all(group.get("maximize") for group in self.optimizer.param_groups)
-        self._observed.append(-value if rising else value)
+        self._losses.observe(loss, negated=rising)
 
     def observe_validation(self, loss: Tensor | float) -> None:
         """While it worsens no decision raises the level, and overfitting lowers it."""
-        value = float(_mean(loss))
-        self._validations = [*self._validations, value][-VALIDATIONS:]
+        self._losses.observe_validation(loss)
 
     def replan(self, total_steps: int | None) -> None:
         """Plan the rest of the run for a new length, which counts the steps so far."""
-        total_steps = misuse.checked_length(total_steps)
-        if total_steps is not None and total_steps <= self.last_epoch:
-            raise UserError(
-                f"total_steps is {total_steps}, but {self.last_epoch} steps have been taken. Give "
-                "the length of the whole run."
-            )
-        self._driver.replan(total_steps)
+        self._driver.replan(misuse.checked_length(total_steps, self.last_epoch))
         self._write_controls()
 
     def decay(self, steps: int | None = None) -> int:
@@ -171,8 +155,7 @@ class PilotLR(LRScheduler):
 
         `steps` is a quarter of those so far unless given. An end that comes sooner stays.
         """
-        if steps is not None and not COUNT[0](steps):
-            raise UserError(f"steps is {steps!r}; it must be {COUNT[1]}.")
+        misuse.check("steps", steps, COUNT)
         rule, taken = self._driver.rule, self.last_epoch
         end = taken + int(steps or max(1, math.ceil(_DECAY_SHARE * taken)))
         if rule.timetable.open_ended or end < rule.total_steps:
@@ -188,8 +171,7 @@ class PilotLR(LRScheduler):
         steps = self._sensor.take_steps()
         if self._sensor.fixes_momentum and getattr(self._driver.rule, "own_momentum", None):
             self._driver.rule.own_momentum = None  # type: ignore[attr-defined]
-        self._idle_calls = 0 if steps else self._idle_calls + 1
-        if self._idle_calls == _IDLE_CALLS and not self.last_epoch:
+        if self._check.idles(steps) and not self.last_epoch:
             self._warn(misuse.NO_STEPS)
         if steps:
             self._check.gap(steps, self._driver.rule.total_steps, self.finished)
@@ -197,24 +179,23 @@ class PilotLR(LRScheduler):
             if loss is not None:
                 self._check.loss(loss)
                 self.observe(loss)
+            if self._introduces and is_first():
+                print(summary.takeover(self._driver, self._writer), file=sys.stderr)
+            self._introduces = False
             self._advance(steps)
         self._write_controls()
 
     def _advance(self, steps: int) -> None:
-        driver, rule, losses, self._observed = self._driver, self._driver.rule, self._observed, []
-        mean = sum(losses[1:], losses[0]) / len(losses) if losses else None
+        driver, rule = self._driver, self._driver.rule
         self._ranks.meet(self._asked_steps)
-        if (loss := self._ranks.loss(mean)) is not None:
-            self._queue.push(loss)
+        if (loss := self._ranks.loss(self._losses.take_mean())) is not None:
+            self._losses.push(loss)
         if steps > 1:
             self._warn(misuse.MISSED_STEPS)
         if self.finished:
-            self._warn(
-                f"PilotLR is past total_steps={rule.total_steps}; the last rate holds. Call "
-                "scheduler.replan(total_steps) to train on."
-            )
+            self._warn(misuse.PAST_THE_END.format(rule.total_steps))
         deciding = driver.step + steps >= rule.end and not rule.finished
-        changed = driver.advance(self._queue.pop(everything=deciding), steps)
+        changed = driver.advance(self._losses.pop(everything=deciding), steps)
         if driver.decision_due and (rule.observes_validation or self._sensor.has_sample):
             self._decide()
             changed = True
@@ -233,9 +214,8 @@ class PilotLR(LRScheduler):
             reading = self._sensor.reading()
         if rule.decision:
             has_gradient, validations = self._ranks.news(
-                self._sensor.has_gradient, self._validations
+                self._sensor.has_gradient, self._losses.take_validations()
             )
-            self._validations = []
             for loss in validations:
                 driver.observe_validation(loss)
             if driver.lacks_gradient(reading, has_gradient):
@@ -276,13 +256,11 @@ class PilotLR(LRScheduler):
                 **driver_state(self._driver),
                 **self._sensor.state(),
                 **self._writer.state(),
+                **self._losses.state(),
                 "asked_steps": self._asked_steps,
                 "actor": self._actor.spec.stored(),
                 "weights": dict(self._actor.state_dict()),
                 "memory": torch.stack(self._memory),
-                "queued_losses": self._queue.peek(),
-                "observed_losses": [float(loss) for loss in self._observed],
-                "new_validations": list(self._validations),
                 "still_decisions": self._alerts.still,
                 "warned": sorted(self._warned),
             }
@@ -296,37 +274,19 @@ class PilotLR(LRScheduler):
         self._actor = checkpoints.build_actor(state["actor"], state["weights"])
         self._memory = (state["memory"][0].cpu(), state["memory"][1].cpu())
         self._sensor.load(state)
-        self._queue = LossQueue()
-        for loss in state["queued_losses"]:
-            self._queue.push(torch.tensor(loss, dtype=torch.float64, device="cpu"))
-        observed = state.get("observed_losses", [])
-        self._observed = list(torch.tensor(observed, dtype=torch.float32, device="cpu"))
-        self._validations = list(state.get("new_validations", []))
+        self._losses.load(state)
+        self._controller = "that of the saved run"
         self._alerts, self._warned = Alerts(state.get("still_decisions", 0)), set(state["warned"])
         entries, wanted = len(self.history), self._asked_steps
         if self._max_lr is not None and self._max_lr != driver.rule.max_lr:
             driver.cap(float(self._max_lr))
         # They differ after a call of `replan` or `decay`, and either one means "go on".
-        saved = None if driver.rule.timetable.open_ended else driver.rule.total_steps
+        saved = self.total_steps
         if wanted not in (saved, state.get("asked_steps", saved)):
             if wanted is None or wanted > driver.step:
                 driver.replan(wanted)
             else:
-                self._warn(
-                    f"PilotLR was built with total_steps={wanted}, but is resumed at step "
-                    f"{driver.step}, so it keeps the saved {saved}. Give the whole run's length."
-                )
+                self._warn(misuse.RESUMED_PAST_THE_END.format(wanted, driver.step, saved))
         self._write_controls()
-        if len(self.history) > entries:
-            self._outlast_optimizer_load()
-
-    def _outlast_optimizer_load(self) -> None:
-        """The optimizer's state, if it is loaded second, holds the rates of the old plan."""
-        me, step = weakref.ref(self), self.last_epoch
-
-        def write_again(_: Optimizer) -> None:
-            if (scheduler := me()) is not None and scheduler.last_epoch == step:
-                scheduler._write_controls()
-
-        handle = self._writer.optimizer.register_load_state_dict_post_hook(write_again)
-        weakref.finalize(self, handle.remove)
+        if len(self.history) > entries:  # the optimizer's state holds the rates of the old plan
+            self._writer.outlast_load(driver.controls(), driver.rule.max_lr)

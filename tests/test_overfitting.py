@@ -13,9 +13,9 @@ from torch import nn
 
 from lrpilot import PilotLR, checkpoint, param_groups
 from lrpilot.control.overfitting import BRAKE, OverfitBrake
+from lrpilot.control.stored import rates_of
 from lrpilot.control.timetable import warmup_and_decay
 from lrpilot.data import load_splits
-from lrpilot.scheduler import rates_of
 
 STEPS = 320
 

@@ -13,9 +13,9 @@ from torch import nn
 
 from lrpilot import PilotLR, checkpoint
 from lrpilot.control.rules import warmup_and_decay
+from lrpilot.control.stored import check_state, rates_of
 from lrpilot.envs import DISCRETE, ENV_IDS
 from lrpilot.errors import UserError
-from lrpilot.scheduler import check_state, rates_of
 from lrpilot.tasks.examples import BatchOrder
 from lrpilot.tasks.tensors import evaluate
 

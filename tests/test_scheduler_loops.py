@@ -18,9 +18,9 @@ from lrpilot.commands.export import _read_state
 from lrpilot.control.all_controls import ACTIONS
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
+from lrpilot.control.stored import controls_of
 from lrpilot.envs import DISCRETE
 from lrpilot.errors import UserError
-from lrpilot.scheduler import controls_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
 

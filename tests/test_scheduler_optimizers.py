@@ -289,3 +289,23 @@ def test_sparse_gradients_train(kind):
         scheduler.step(loss)
     assert is_adaptive(optimizer) == (kind is optim.SparseAdam)
     assert F.mse_loss(table.weight, truth) < 0.5 * first
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_default_type_changes_nothing(controller, dtype):
+    models, expected = [network(), network()], Run(**controller).run(12).rates
+
+    class InFloat32(Run):
+        def loss(self):
+            x, y = batches[self.taken]
+            return F.mse_loss(self.model(x), y)
+
+    batches = list(map(batch, range(12)))
+    torch.set_default_dtype(dtype)
+    try:
+        first, second = (InFloat32(model=model, **controller) for model in models)
+        rates = second.resume(first.run(5)).run(7).rates
+        assert Run(**controller).run(12).scheduler.last_epoch == 12  # weights of that type too
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(rates, expected)

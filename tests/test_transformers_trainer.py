@@ -14,9 +14,9 @@ from transformers import (
 from transformers.optimization import Adafactor
 
 from lrpilot import PilotLR
+from lrpilot.control.stored import check_state
 from lrpilot.errors import UserError
 from lrpilot.integrations.transformers import PilotMixin, PilotTrainer
-from lrpilot.scheduler import check_state
 
 pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
 TEXT = torch.randint(16, (18, 6), generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,7 @@
 """Reads an optimizer's groups, and writes `Controls` into them."""
 
 import math
+import weakref
 from collections.abc import Container
 from typing import Any
 
@@ -80,6 +81,7 @@ class GroupWriter:
         # By a group's position: the role and the base rate that it follows, and its share.
         self.followers: dict[int, tuple[str | None, float, float]] = {}
         self.written: list[tuple[Group, float]] = []
+        self.writes = 0
         self.momentum: float | None = None
         # The groups hold these very tensors, and one that is added must not get a steered value.
         defaults = getattr(optimizer, "defaults", {})
@@ -144,7 +146,7 @@ class GroupWriter:
 
     def write(self, controls: Controls, most: float = math.inf) -> list[float]:
         self.read_changes()
-        rates = self.rates(controls, most)
+        rates, self.writes = self.rates(controls, most), self.writes + 1
         self.written = list(zip(self.optimizer.param_groups, rates, strict=False))
         for (group, rate), base in zip(self.written, self.base_lrs, strict=False):
             group.setdefault("initial_lr", base)
@@ -173,6 +175,17 @@ class GroupWriter:
                 group["betas"] = (_filled(first, self.momentum, group), *rest)
             else:
                 group["momentum"] = _filled(group["momentum"], self.momentum, group)
+
+    def outlast_load(self, controls: Controls, most: float) -> None:
+        """If the optimizer loads a state before the next write, it still gets these controls."""
+        me, writes = weakref.ref(self), self.writes
+
+        def write_again(_: Optimizer) -> None:
+            if (writer := me()) is not None and writer.writes == writes:
+                writer.write(controls, most)
+
+        handle = self.optimizer.register_load_state_dict_post_hook(write_again)
+        weakref.finalize(self, handle.remove)
 
     def state(self) -> dict[str, Any]:
         self.read_changes()

@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -43,13 +44,33 @@ RATE_IN_GRAPH = (
     "A CUDA graph would keep this step's rate for ever. Build the optimizer with "
     'lr=torch.tensor(1e-3, device="cuda"), which PilotLR updates in place.'
 )
+PAST_THE_END = (
+    "PilotLR is past total_steps={}; the last rate holds. Call scheduler.replan(total_steps) to "
+    "train on."
+)
+RESUMED_PAST_THE_END = (
+    "PilotLR was built with total_steps={}, but is resumed at step {}, so it keeps the saved {}. "
+    "Give the whole run's length."
+)
+_IDLE_CALLS = 100
 _LONGEST_GAP = 5  # optimizer steps for one call, as a GAN's critic may take
 _TELLING_VALUES = 5
 
 
-def checked_length(total_steps: Any) -> int | None:
+def check(name: str, value: Any, kind: tuple[Callable[[Any], bool], str]) -> None:
+    """An optional argument."""
+    if value is not None and not kind[0](value):
+        raise UserError(f"{name} is {value!r}; it must be {kind[1]}.")
+
+
+def checked_length(total_steps: Any, taken: int = 0) -> int | None:
     if isinstance(total_steps, float) and total_steps % 1 == 0:
         total_steps = int(total_steps)
+    if COUNT[0](total_steps) and total_steps <= taken:
+        raise UserError(
+            f"total_steps is {total_steps}, but {taken} steps have been taken. Give the length of "
+            "the whole run."
+        )
     if total_steps is None or COUNT[0](total_steps):
         return None if total_steps is None else int(total_steps)
     unknown = (
@@ -96,7 +117,12 @@ class LoopCheck:
     def __init__(self) -> None:
         self.first_values: list[float] = []
         self.has_losses = False
-        self.calls = self.long_gaps = self.overwrites = 0
+        self.calls = self.idle_calls = self.long_gaps = self.overwrites = 0
+
+    def idles(self, steps: int) -> bool:
+        """Whether many calls in a row have now followed no step."""
+        self.idle_calls = 0 if steps else self.idle_calls + 1
+        return self.idle_calls == _IDLE_CALLS
 
     def loss(self, value: Any) -> None:
         """Epochs are whole numbers, or as in `epoch + i / batches` rise by equal amounts."""

@@ -99,7 +99,7 @@ class Ranks:
         return values
 
     def loss(self, loss: Tensor | None) -> Tensor | None:
-        """For `LossQueue.push`: the sum of the ranks' losses, and how many had one."""
+        """For `Losses.push`: the sum of the ranks' losses, and how many had one."""
         if not self.active:
             return loss
         if loss is None:

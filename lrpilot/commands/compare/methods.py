@@ -103,7 +103,12 @@ def pilot_lr(
     for group in [] if task.traits.has_roles else optimizer.param_groups:
         group.pop("role", None)
     pilot = kind(
-        optimizer, task.steps, checkpoint=checkpoint, validate=validate, process_group=False
+        optimizer,
+        task.steps,
+        checkpoint=checkpoint,
+        validate=validate,
+        process_group=False,
+        verbose=False,
     )
     return Method(
         optimizer, pilot.step, observe_validation=pilot.observe_validation, scheduler=pilot
