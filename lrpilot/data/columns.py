@@ -43,7 +43,8 @@ def is_identifier(name: str, cells: list[str]) -> bool:
 
 def counts_rows(column: np.ndarray) -> bool:
     """The rows may have been shuffled or thinned out since."""
-    if np.ptp(column) < len(column) / 2 or (column % 1).any():
+    measured = 10 <= column.min() <= column.max() <= 100  # as ages and percentages are
+    if measured or np.ptp(column) < len(column) / 2 or (column % 1).any():
         return False
     rising = len(column) >= 20 and (np.diff(column) > 0).all()
     return bool(rising or (np.diff(np.sort(column)) == 1).mean() >= 0.8)

@@ -47,8 +47,9 @@ class Layout:
             raise UserError("no column is left beside the label. Add or choose some with numbers.")
         if text := [i for i in self.features if kinds.is_text(sample[i])]:
             raise UserError(
-                f"the label is {self.describe(self.label)}, and there is also text in "
-                f"{self.describe(*text)}. Write numbers there, or give {self.dropping(*text)}"
+                f"the label is {self.describe(self.label)} (--label-column names another), and "
+                f"there is also text in {self.describe(*text)}. Write numbers there, or give "
+                f"{self.dropping(*text)}"
             )
 
     def name(self, column: int) -> str | int:

@@ -62,7 +62,8 @@ def _read_examples(sheet: Sheet, layout: Layout) -> tuple[np.ndarray, list[str],
         if not (fits and label and all(map(_FLOAT32_MAX.__gt__, map(abs, numbers)))):
             above = np.array(values).reshape(-1, len(features))
             captioned = any(TOTAL.fullmatch(cell) and cell not in labels for cell in cells)
-            if captioned or (len(above) > 1 and _is_sum(np.array(numbers), above.sum(0))):
+            totals = [above.sum(0), above.mean(0)] if len(above) > 1 else []
+            if captioned or any(_is_sum(np.array(numbers), total) for total in totals):
                 raise UserError(f"line {line} {_A_TOTAL}")
             if not fits:
                 raise UserError(

@@ -235,6 +235,12 @@ def test_a_column_that_may_be_data_is_kept(read, name, cells):
     assert part.x.T.tolist() == [REAL, cells]
 
 
+def test_a_swept_percentage_may_decide_the_class(read):
+    humid = [n + 39 for n in COUNT]
+    part = read(table("a,humid,label", REAL, humid, SORTED)).parts["train"]
+    assert part.x.T.tolist() == [REAL, humid]
+
+
 def test_a_first_column_of_measurements_needs_no_name(read):
     assert read(table(",a,label", REAL, THREE, TWO)).parts["train"].x.T.tolist() == [REAL, THREE]
 
@@ -256,7 +262,7 @@ def test_what_is_left_out_is_judged_by_all_its_rows(read):
     ("name", "cells", "labels"),
     [
         ("record", COUNT, SORTED),
-        ("humid", [n + 39 for n in COUNT], SORTED),
+        ("case", [n + 100 for n in COUNT], SORTED),
         ("Lfd. Nr", [n + 20_240_000 for n in COUNT], SORTED),
         ("countdown", COUNT[::-1], SORTED),
         ("shuffled", [n * 5 % 12 for n in COUNT], [int(n * 5 % 12 > 5) for n in COUNT]),
@@ -333,7 +339,16 @@ def test_a_total_is_refused_by_line(read, row, line):
 
 @pytest.mark.parametrize(
     "row",
-    ["72,12,", "72,12", "72,,", "Total,12,", "72,12,Summe", "6,1,Average", "6,1,mean\n3,1,std"],
+    [
+        "72,12,",
+        "6,1,",
+        "72,12",
+        "72,,",
+        "Total,12,",
+        "72,12,Summe",
+        "6,1,Average",
+        "6,1,mean\n3,1,std",
+    ],
 )
 def test_a_closing_total_is_called_one_whatever_its_label(read, row):
     with pytest.raises(UserError, match="line 14 looks like a total"):
