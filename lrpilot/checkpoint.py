@@ -20,7 +20,6 @@ from lrpilot.errors import UserError
 from lrpilot.files import write_atomically
 
 SHIPPED = Path(__file__).parent / "pretrained" / "controller.dat"
-_FORMAT_1_FEATURES = 29
 _KEYS = {
     "episodes": int,
     "updates": int,
@@ -76,6 +75,8 @@ def load(path: str | os.PathLike) -> dict[str, Any]:
     try:
         state = upgraded_checkpoint(state)
         actor_of(state)
+    except UserError:
+        raise
     except (AttributeError, TypeError, KeyError, ValueError, RuntimeError) as error:
         raise UserError(f"{foreign}: its weights do not fit its settings. {cure}") from error
     return state
@@ -91,10 +92,8 @@ def _whole(content: bytes) -> bool:
 
 def build_actor(spec: dict[str, Any], weights: dict[str, torch.Tensor]) -> Actor:
     """On the CPU in float32, whatever the caller's defaults, and leaving its random state alone."""
-    if unknown := {*spec.get("features", ()), *spec.get("controls", ())} - {
-        *ALL_FEATURES,
-        *ACTIONS,
-    }:
+    needed = {*spec.get("features", ()), *spec.get("controls", ())}
+    if unknown := needed - {*ALL_FEATURES, *ACTIONS}:
         raise UserError(
             f"The controller needs {', '.join(sorted(unknown))}, which this lrpilot lacks. "
             "Upgrade lrpilot."
@@ -125,11 +124,6 @@ def names_for(env_id: str, controls: str, loaded: dict[str, Any] | None = None) 
         return {"features": list(ALL_FEATURES), "controls": list(ACTIONS)}
     own = loaded and loaded["settings"]["controls"] == "level" and loaded["actor"].get("features")
     return {"features": own or list(LEVEL_FEATURES), "controls": list(ACTIONS[:1])}
-
-
-def inputs_read(env_id: str | None, offered: int, stored: int | None) -> int:
-    """How many of an environment's observations a controller with `stored` inputs reads."""
-    return _FORMAT_1_FEATURES if (env_id, stored) == (PILOT, _FORMAT_1_FEATURES) else offered
 
 
 def action_shape(space: spaces.Space) -> dict[str, Any]:

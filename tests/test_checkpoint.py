@@ -76,6 +76,10 @@ def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features
         (lambda state: saved([1, 2]), "no format number"),
         (lambda state: saved(state | {"format": 99}), "newer than this lrpilot"),
         (lambda state: saved(state | {"updates": None}), "lacks updates"),
+        (
+            lambda state: saved(state | {"actor": state["actor"] | {"controls": ["decay2"]}}),
+            "needs decay2, which this lrpilot lacks",
+        ),
         (lambda state: saved(state | {"model": {}}), "weights do not fit"),
         (lambda state: saved(state | {"model": {1: 2}}), "weights do not fit"),
     ],

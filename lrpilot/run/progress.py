@@ -187,7 +187,7 @@ class Reporter:
     def dropped(self) -> None:
         self.count("dropped")
         self.drops += 1
-        if self.drops.bitcount() == 1:  # the 1st, 2nd, 4th...: a flood would hide everything else
+        if self.drops.bit_count() == 1:  # the 1st, 2nd, 4th...: a flood would hide everything else
             self.event(
                 f"Train Agent: {self.rank} dropped an update whose gradient was not finite "
                 f"({self.drops} so far). Look for NaN in the observations or rewards."
