@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,12 +21,15 @@ from lrpilot.control.stored import check_state, driver_from_state, driver_state,
 from lrpilot.control.timetable import OPEN_STEPS
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
-from lrpilot.watch import misuse, summary
+from lrpilot.watch import history, misuse, summary
 from lrpilot.watch.alerts import Alerts
 from lrpilot.watch.groups import own_momentum, role_of
 from lrpilot.watch.losses import Losses
 from lrpilot.watch.ranks import Ranks, is_first
 from lrpilot.watch.sensor import Sensor
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _DECAY_SHARE = 0.25  # of the steps so far, which is a fifth of the whole run
 
@@ -110,7 +113,14 @@ class PilotLR(LRScheduler):
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        return self._driver.history
+        """A row for each event, for `pandas.DataFrame(scheduler.history)`."""
+        return history.rows(self._driver, self._writer)
+
+    def plot(self, path: str | os.PathLike | None = None) -> "Figure":
+        """Draw the rates by role, the momentum, the losses and the guards, and save to `path`."""
+        from lrpilot.watch.history_plot import plot  # most runs need not load matplotlib
+
+        return plot(self._driver, self._writer, path)
 
     @property
     def total_steps(self) -> int | None:
@@ -220,7 +230,7 @@ class PilotLR(LRScheduler):
                 driver.observe_validation(loss)
             if driver.lacks_gradient(reading, has_gradient):
                 return driver.wait()
-            if not driver.losses and not any(entry["loss"] for entry in self.history):
+            if not driver.losses and not any(entry["loss"] for entry in driver.history):
                 self._warn(misuse.NO_LOSS)
         action = self._choose(driver.observe(reading))
         self._alerts.after_reading(driver)
@@ -277,7 +287,7 @@ class PilotLR(LRScheduler):
         self._losses.load(state)
         self._controller = "that of the saved run"
         self._alerts, self._warned = Alerts(state.get("still_decisions", 0)), set(state["warned"])
-        entries, wanted = len(self.history), self._asked_steps
+        entries, wanted = len(driver.history), self._asked_steps
         if self._max_lr is not None and self._max_lr != driver.rule.max_lr:
             driver.cap(float(self._max_lr))
         # They differ after a call of `replan` or `decay`, and either one means "go on".
@@ -288,5 +298,5 @@ class PilotLR(LRScheduler):
             else:
                 self._warn(misuse.RESUMED_PAST_THE_END.format(wanted, driver.step, saved))
         self._write_controls()
-        if len(self.history) > entries:  # the optimizer's state holds the rates of the old plan
+        if len(driver.history) > entries:  # the optimizer's state holds the rates of the old plan
             self._writer.outlast_load(driver.controls(), driver.rule.max_lr)

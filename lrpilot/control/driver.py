@@ -60,6 +60,8 @@ class EpisodeDriver:
     def observe_validation(self, loss: float) -> None:
         earlier = [value for value in self.validations if math.isfinite(value)]
         self.validations = [*earlier, loss][-VALIDATIONS:]
+        if self.history and math.isfinite(loss):
+            self.history[-1]["next_val_loss"] = loss
         if self.brake is not None and loss not in earlier[-1:]:  # a repeat was not measured anew
             self.brake.pending = loss
 

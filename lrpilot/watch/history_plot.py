@@ -1,0 +1,103 @@
+"""A run in one picture: the rates by role, the momentum, the losses and the guards."""
+
+import math
+import os
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from lrpilot.control.controls import VECTOR_ROLES, Controls
+from lrpilot.control.driver import EpisodeDriver, replay
+from lrpilot.errors import UserError
+from lrpilot.files import write_atomically
+from lrpilot.plotting import ACCENT, plain_ticks, render
+from lrpilot.watch.groups import GroupWriter
+from lrpilot.watch.history import named_rates, rows
+
+_DECADES_SHOWN = 6  # SGD's first rate, a probe, is next to zero
+
+
+class _Picture(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure only once pyplot has been used."""
+        return render(self, "png")
+
+
+def _draw_rates(
+    panel: Any, driver: EpisodeDriver, writer: GroupWriter, taken: list[Controls]
+) -> None:
+    caps = {entry["step"]: entry["max_lr"] for entry in driver.history if "max_lr" in entry}
+    most, curves = driver.first_plan[2], {}
+    for step, controls in enumerate(taken):
+        most = caps.get(step, most)
+        for name, rate in named_rates(writer, controls, most).items():
+            curves.setdefault(name, []).append(rate)
+    for name, curve in curves.items():
+        panel.plot(curve, label=name.replace("_", " "), ls="--" if name in VECTOR_ROLES else "-")
+    if rates := [rate for curve in curves.values() for rate in curve if rate > 0]:
+        lowest = min(rate for rate in rates if rate > max(rates) / 10**_DECADES_SHOWN)
+        panel.set(yscale="log", ylim=(lowest / 1.5, max(rates) * 1.5))
+
+
+def _draw_losses(panel: Any, events: list[dict[str, Any]]) -> None:
+    shown = []
+    for key, label in (("loss", "training"), ("val_loss", "validation")):
+        if points := [(row["step"], row[key]) for row in events if row[key] is not None]:
+            panel.plot(*zip(*points, strict=True), ".-", label=label)
+            shown += [loss for _, loss in points]
+    if shown and 0 < 10 * min(shown) < max(shown):
+        panel.set_yscale("log")
+
+
+def _draw_guards(panel: Any, events: list[dict[str, Any]]) -> None:
+    fired: dict[str, list[int]] = {}
+    for row in events:
+        for guard in filter(None, row["guards"].split(", ")):
+            fired.setdefault(guard, []).append(row["step"])
+    for i, steps in enumerate(fired.values()):
+        panel.plot(steps, [i] * len(steps), "v", color=ACCENT, clip_on=False)
+    panel.set_yticks(range(len(fired)), list(fired))
+    panel.set_ylim(-0.6, max(1, len(fired)) - 0.4)
+
+
+def plot(
+    driver: EpisodeDriver, writer: GroupWriter, path: str | os.PathLike | None = None
+) -> Figure:
+    """The suffix of `path` is the file's format."""
+    figure = _Picture(figsize=(9, 8), layout="constrained")
+    panels = figure.subplots(4, sharex=True, height_ratios=(4, 1.3, 3, 1.3))
+    events, taken = rows(driver, writer), replay(driver)
+    if last := [loss for loss in driver.losses if math.isfinite(loss)]:  # no decision ended it
+        events.append({"step": len(taken), "loss": fmean(last), "val_loss": None, "guards": ""})
+    momenta = [controls.momentum for controls in taken]
+    _draw_rates(panels[0], driver, writer, taken)
+    if any(momenta):
+        panels[1].plot(momenta, color="black")
+    _draw_losses(panels[2], events)
+    _draw_guards(panels[3], events)
+    if_empty = {
+        "learning rate": "No step has been taken",
+        "momentum": "Left to the optimizer",
+        "loss": "No loss was handed over",
+        "guards": "None fired",
+    }
+    for panel, (label, note) in zip(panels, if_empty.items(), strict=True):
+        panel.set_ylabel(label)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+        plain_ticks(panel.yaxis)
+        if not panel.lines:
+            panel.text(0.5, 0.5, note, ha="center", va="center", transform=panel.transAxes)
+            panel.set_yticks([])
+        elif panel.get_legend_handles_labels()[1]:
+            columns = math.ceil(len(panel.lines) / 12)
+            panel.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, ncols=columns)
+    panels[-1].set(xlabel="optimizer step", xlim=(0, max(1, len(taken))))
+    if path is not None:
+        kind, known = Path(path).suffix[1:].lower(), figure.canvas.get_supported_filetypes()
+        if kind not in known:
+            raise UserError(f"{path} names no picture's format. End it in .png, .svg or .pdf.")
+        write_atomically(Path(path), render(figure, kind))
+    return figure
