@@ -1,15 +1,16 @@
 """How widely the family's best rate varies, and how PilotLR does on tasks that it has not met."""
 
 import argparse
+import functools
 from pathlib import Path
 
 import numpy as np
 import torch
 from common import hardware
 
-from lrpilot.commands.compare.runner import train
-from lrpilot.commands.compare.settings import Job
-from lrpilot.tasks.family.everyday import draw_everyday_task
+from lrpilot.commands.compare.loop import train
+from lrpilot.commands.compare.methods import pilot_lr
+from lrpilot.tasks.family.draw import draw_task
 from scripts.supervised.imitate import informative
 from scripts.supervised.library import REPORTED_SEEDS, family_sweeps
 
@@ -23,10 +24,11 @@ def main():
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     seeds, best_rates, ratios = REPORTED_SEEDS[: args.tasks], [], []
-    for seed, sweep in zip(seeds, family_sweeps(seeds, args.sweeps, "all"), strict=True):
+    for seed, sweep in zip(seeds, family_sweeps(seeds, args.sweeps), strict=True):
         if informative(sweep):
-            task = draw_everyday_task(seed)
-            model = train(Job(checkpoint=args.checkpoint), task, "pilot", 1e-3, seed)[0]
+            task = draw_task(seed)
+            method = functools.partial(pilot_lr, task, checkpoint=args.checkpoint)
+            model = train(task, seed, method, task.validations).model
             best_rates.append(np.exp(sweep.targets[sweep.losses.argmin()]))
             ratios.append(task.score(model, "val").loss / sweep.losses.min())
     ratios = np.array(ratios)

@@ -19,7 +19,7 @@ from lrpilot.flags import FlagParser
 from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore, snapshot
-from lrpilot.tasks.family.everyday import PRETRAINED_EVERY
+from lrpilot.tasks.family.draw import PRETRAINED_EVERY
 from main import build_model
 from model import ActorCritic
 from scripts.supervised.imitate import imitate, informative
@@ -54,7 +54,7 @@ def main() -> None:
         raise UserError(f"{own.save_model_dir} holds a run. Choose another --save-model-dir.")
     seeds = range(FIRST_FITTED_SEED, FIRST_FITTED_SEED + own.tasks)
     folder = Path(own.sweeps)
-    found = zip(seeds, family_sweeps(seeds, folder, "all", own.download), strict=True)
+    found = zip(seeds, family_sweeps(seeds, folder, own.download), strict=True)
     if not (sweeps := {seed: sweep for seed, sweep in found if informative(sweep)}):
         raise UserError("The rate mattered on none of these tasks. Give more --tasks.")
     counts = [_REAL_COUNT if own.download and s % PRETRAINED_EVERY == 0 else 1.0 for s in sweeps]

@@ -21,9 +21,9 @@ from lrpilot.rl.returns import episode_advantages, group_advantages
 from lrpilot.run.options import EXPLORED
 from lrpilot.run.settings import env_keywords
 from lrpilot.run.state import restore
-from lrpilot.tasks.family.everyday import draw_everyday_task
+from lrpilot.tasks.family.draw import draw_task
 from lrpilot.trainees import graph
-from lrpilot.trainees.own import OwnTrainee
+from lrpilot.trainees.plain import PlainTrainee
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 from main import build_model, build_optimizers
@@ -80,7 +80,7 @@ def test_every_trainee_follows_the_controls(path, optimizer):
     if path == "stacked":
         trainees, plans = Stack(task, [0, 1]), [[0.1] * 7, plan]
     else:
-        kind = {"own": OwnTrainee, "graph": Graphed}.get(path.split(",")[0], Trainee)
+        kind = {"own": PlainTrainee, "graph": Graphed}.get(path.split(",")[0], Trainee)
         trainees, plans = kind(task, 1, *[False] * (path == "stock")), [plan]
     trainees.train(plans)
     weights = trainees.state_dict(len(plans) - 1)
@@ -169,7 +169,7 @@ def test_only_the_curves_that_the_noise_explores_are_learned():
 
 @pytest.mark.parametrize("roles", [True, False])
 def test_a_control_that_the_task_lacks_teaches_nothing(roles):
-    task = dataclasses.replace(draw_everyday_task(7), roles=roles, steps=20)
+    task = dataclasses.replace(draw_task(7), roles=roles, steps=20)
     args, rng = settings(task=changed(), controls="all", max_steps=5), np.random.default_rng(0)
     model, env = build_model(args), make_vec(2, task=task, controls="all", max_steps=5)
     model.held_std, model.tasks_differ = spreads(EXPLORED), True

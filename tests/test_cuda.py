@@ -14,7 +14,7 @@ from torch import nn
 
 from lrpilot import PilotLR
 from lrpilot.envs import ENV_IDS
-from lrpilot.tasks.family.draw import draw_task
+from lrpilot.tasks.family.basic import fresh_or_trained
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 from utils import ensure_shared_grads
@@ -109,7 +109,7 @@ def test_stack_equals_singles_and_returns_tensors(architecture):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_family_stacks_are_captured_and_equal_single_trainees(seed):
-    task = draw_task(seed, torch.device("cuda", 0))
+    task = fresh_or_trained(np.random.default_rng(seed), torch.device("cuda", 0))
     stack, single = Stack(task, [1, 2]), Trainee(task, 2, precision="fp32")
     stacked = stack.train([[1e-3] * 8, [1e-5] * 8]).losses[1]
     assert stack.graph.graph is not None

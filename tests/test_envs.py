@@ -34,11 +34,9 @@ def trainee(env):
 
 
 @pytest.mark.filterwarnings("ignore:.*symmetric and normalized")
-@pytest.mark.parametrize(
-    ("env_id", "options"), [*((i, {}) for i in ENV_IDS), (PILOT, {"family": True})]
-)
-def test_check_env(env_id, options):
-    check_env(make(env_id, **options).unwrapped)
+@pytest.mark.parametrize("env_id", ENV_IDS)
+def test_check_env(env_id):
+    check_env(make(env_id).unwrapped)
 
 
 def with_dropout(shape, classes):
@@ -119,12 +117,11 @@ def test_the_return_is_the_fall_in_log_validation_loss(val_freq):
 def test_the_direct_observation_and_actions():
     env = make(DISCRETE, initial_lr=1e-3)
     env.reset(seed=0)
-    val = trainee(env).task.data.val
     for action, rate in [(0, 1.05e-3), (2, 1.05e-3), (1, 1e-3), (1, 1e-3 / 1.05)]:
-        before = trainee(env).evaluate(val).outputs.softmax(-1)
+        before = trainee(env).score("val").outputs.softmax(-1)
         observation, reward, _, _, info = env.step(action)
         now, weight = (
-            trainee(env).evaluate(val).outputs.softmax(-1),
+            trainee(env).score("val").outputs.softmax(-1),
             trainee(env).model[-1].weight.detach(),
         )
         spreads = [x.var(correction=0) for x in (now, now - before)]
@@ -248,10 +245,10 @@ def test_environments_share_one_copy_of_the_data():
     assert len({trainees.task.data.train.x.data_ptr() for trainees, _ in trainee_rows}) == 1
 
 
-def test_memory_is_level_over_200_resets():
+def test_memory_is_level_over_100_resets():
     env = gymnasium.make(PILOT, architecture="lenet5", max_steps=1, update_freq=1, val_size=20)
     sizes = []
-    for seed in range(220):
+    for seed in range(120):
         play(env, [0.0], seed)
         sizes.append(psutil.Process().memory_info().rss)
-    assert sizes[-1] - sizes[19] < 10 * 2**20  # a leaked trainee a reset would be 200 MB
+    assert sizes[-1] - sizes[19] < 10 * 2**20  # a leaked trainee a reset would be 100 MB

@@ -1,48 +1,66 @@
-"""The task family, its sweeps, and the warm start that is fitted to them."""
+"""The task family."""
 
+import dataclasses
+import functools
 import math
-import multiprocessing
-import time
 
 import numpy as np
 import pytest
 import torch
-from support import run, settings
+from support import make
+from torch import nn
 
-from lrpilot import checkpoint
-from lrpilot.control.all_controls import ALL_FEATURES
+from lrpilot.commands.compare import methods
+from lrpilot.commands.compare.loop import train
+from lrpilot.commands.compare.settings import Job
+from lrpilot.tasks.family import changes
+from lrpilot.tasks.family.basic import fresh_or_trained
 from lrpilot.tasks.family.designs import SHARES, draw_design
 from lrpilot.tasks.family.draw import draw_task
+from lrpilot.tasks.family.recipe import OPTIMIZERS, Recipe
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
-from main import build_model
-from scripts.supervised.imitate import imitate, informative, level_costs
-from scripts.supervised.library import family_sweeps
-from scripts.supervised.sweep import SPACING, Sweep, practise, sweep
 
-CPU = torch.device("cpu")
-QUICK_SEEDS = [10006, 10010, 10012, 10016, 10024, 10028, 10036, 10058, 10070]
+# Controllers are fitted to some seeds and reported on others, so a seed must keep its meaning.
+TITLES = {
+    10002: "mlp 2x64 (layer norm) on denoising, adadelta, 258 steps of 32",
+    10003: "plain convnet 3x16 (batch norm) on clutter, uncentred, adam, 228 steps of 32",
+    10004: "8 of 1061 rows on new words, adagrad, 123 steps of 16",
+    10006: "partly trained mlp 3x32 (batch norm) on clothes, muon, 50 steps of 32",
+    10008: "well trained mlp 2x64 (none norm) on exact values, adamw, 194 steps of 16",
+    10011: "table of 739 rows on clicks, adam, 398 steps of 128",
+    10012: "patch transformer 2x32 on clothes, adam, 217 steps of 8",
+    10020: "lstm 64 on language, adamw, 70 steps of 8",
+}
 
 
-def test_the_family_is_wide_and_seeded():
-    designs = [draw_design(np.random.default_rng(seed)) for seed in range(10000, 10060)]
-    names = " ".join(design.name for design in designs)
+@pytest.mark.parametrize("seed", TITLES)
+def test_a_seed_keeps_its_task_and_it_runs(seed):
+    task = draw_task(seed)
+    assert task.title == TITLES[seed]
+    assert task.traits.has_roles == task.roles
+    short = dataclasses.replace(task, steps=5)
+    assert all(map(math.isfinite, train(short, 0, lambda m: methods.pilot_lr(short, m)).losses))
+
+
+def test_the_designs_are_of_many_kinds():
+    names = " ".join(draw_design(np.random.default_rng(seed)).name for seed in range(10000, 10060))
     for kind in ("mlp", "convnet", "residual", "transformer", "patch", "lstm", "batch", "none"):
         assert kind in names
-    tasks = [draw_task(seed, CPU) for seed in (*QUICK_SEEDS, 10008, 10031)]
-    assert {task.optimizer.name for task in tasks} == {"adam", "adamw", "sgd"}
-    assert max(task.steps for task in tasks) > 30 * min(task.steps for task in tasks)
-    again = draw_task(10008, CPU)
-    assert again.name.startswith("partly trained")
-    torch.testing.assert_close(again.new_model(0).state_dict(), tasks[-2].new_model(0).state_dict())
+
+
+def test_every_set_of_controls_meets_the_same_tasks():
+    envs = [make(family=True, controls=controls) for controls in ("level", "all")]
+    first, second = (env.reset(seed=0)[1]["val_loss"] for env in envs)
+    assert first == second
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", SHARES, ids=lambda kind: kind.__name__)
 def test_every_kind_stacks(kind, seed, monkeypatch):
-    monkeypatch.setattr("lrpilot.tasks.family.draw.draw_design", kind)
-    monkeypatch.setattr("lrpilot.tasks.family.draw._fine_tuning", lambda rng, task, *rest: task)
-    task = draw_task(seed, CPU)
+    monkeypatch.setattr("lrpilot.tasks.family.basic.draw_design", kind)
+    monkeypatch.setattr("lrpilot.tasks.family.basic._fine_tuning", lambda rng, task, *rest: task)
+    task = fresh_or_trained(np.random.default_rng(seed), torch.device("cpu"))
     stack, single = Stack(task, [1, 2]), Trainee(task, 2, fast=False)
     stacked, alone = stack.train([[1e-2] * 5, [1e-5] * 3]), single.train([[1e-5] * 3])
     torch.testing.assert_close(stacked.losses[1, :3], alone.losses[0], rtol=5e-3, atol=1e-4)
@@ -50,89 +68,28 @@ def test_every_kind_stacks(kind, seed, monkeypatch):
     assert (
         torch.cosine_similarity(stacked.sample[1, 2].ravel(), alone.sample[0, 2].ravel(), 0) > 0.9
     )
-    losses = [trainees.evaluate(task.data.val).loss[-1] for trainees in (stack, single)]
+    losses = [trainees.score("val").loss[-1] for trainees in (stack, single)]
     torch.testing.assert_close(*losses, rtol=5e-3, atol=1e-4)
-    assert stack.network == single.network
+    assert stack.plan.network == single.plan.network
 
 
-@pytest.fixture(scope="module")
-def sweeps():
-    return [sweep(draw_task(seed, CPU), seed) for seed in QUICK_SEEDS]
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_optimizer_learns_at_its_usual_level(name):
+    task = Job(architecture="mlp", steps=40).build()
+    fields = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
+    recipe = Recipe(**fields, other_optimizer=name, clip=1.0, smoothing=0.1)
+    run = train(recipe, 0, lambda model: methods.linear(recipe, model, OPTIMIZERS[name][1]))
+    assert recipe.score(run.model, "val").loss < 1.5
 
 
-def test_a_sweep_brackets_the_best_level_and_its_runs_reach_their_targets(sweeps):
-    for found in sweeps:
-        assert 2 <= found.losses.argmin() < len(found.losses) - 1
-        np.testing.assert_allclose(np.diff(found.targets), SPACING)
-        lasted = np.isfinite(found.losses)
-        settled = found.levels[lasted, 12:].mean(axis=1)
-        np.testing.assert_allclose(settled, found.targets[lasted], atol=0.4)
+def test_adapters_start_as_the_network_and_freeze_all_but_its_head():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(5, 6), nn.ReLU(), nn.Linear(6, 2))
 
-
-def test_a_diverged_run_has_an_infinite_loss_and_no_later_levels():
-    found = sweep(draw_task(10066, CPU), 10066)
-    assert found.losses[-1] == math.inf
-    assert np.isnan(found.levels[-1, -1])
-    assert np.isfinite(level_costs(found)).all()
-    assert informative(found)
-    for losses in ([1.0, 1.01], [math.inf, math.inf]):
-        assert not informative(Sweep(found.targets, np.array(losses), found.levels, None))
-
-
-def test_imitation_heads_for_the_best_level_of_an_unseen_task(sweeps):
-    def middle_actions(actor):
-        memory, actions = actor.initial_state(len(unseen.losses)), []
-        for observations in unseen.observations.swapaxes(0, 1):
-            action, memory = actor.act(observations, memory)
-            actions.append(action[:, 0])
-        return np.mean(actions[10:24], axis=0)
-
-    *fitted, unseen = sweeps
-    actor = build_model(settings(family=True)).actor
-    assert np.ptp(middle_actions(actor)) < 0.05
-    imitate(actor, fitted, updates=80, seed=0)
-    actions = middle_actions(actor)
-    assert actions[0] > 0.1
-    assert actions[-1] < -0.1
-
-
-def test_practice_runs_follow_the_actor():
-    actor = build_model(settings(family=True, controls="all")).actor
-    for direction in (1, -1):
-        torch.nn.init.constant_(actor.head.bias, direction * 0.3)
-        levels, observations = practise(draw_task(QUICK_SEEDS[0], CPU), 0, actor)
-        assert (direction * (levels[:, 8] - levels[:, 0]) > 1).all()
-        assert observations.shape == (*levels.shape, len(ALL_FEATURES))
-
-
-def test_sweeps_are_reused_and_the_callers_own_children_live_on(tmp_path):
-    own = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(60,))
-    own.start()
-    try:
-        (first,) = family_sweeps(QUICK_SEEDS[:1], tmp_path)
-        assert own.is_alive()
-    finally:
-        own.kill()
-    stored = (tmp_path / "sweeps.jsonl").read_bytes()
-    np.testing.assert_equal(vars(family_sweeps(QUICK_SEEDS[:1], tmp_path)[0]), vars(first))
-    assert (tmp_path / "sweeps.jsonl").read_bytes() == stored
-
-
-def test_the_trainer_goes_on_from_a_warm_start(tmp_path):
-    command = "scripts/warm_start.py --tasks 1 --updates 20"
-    result = run(command, tmp_path)
-    assert result.returncode == 0, result.stderr
-    latest = tmp_path / "trained_models/LRPilot-v0.dat"
-    warm = checkpoint.load(latest)
-    assert warm["actor"]["observations"] == len(ALL_FEATURES)
-    assert not warm["model"]["actor.head.weight"][1:].any()
-    assert "Choose another --save-model-dir" in run(command, tmp_path).stderr
-
-    flags = "--architecture mlp --update-freq 1 --test-episodes 1 --max-episodes 8"
-    result = run(f"main.py --load --workers 1 --gpu-ids -1 --lr 1e-9 {flags}", tmp_path)
-    assert result.returncode == 0, result.stderr
-    after = checkpoint.load(latest)
-    assert after["updates"] > 0
-    assert (after["settings"]["family"], after["settings"]["noise"]) == (False, "held")
-    heads = [state["model"]["actor.head.weight"][0] for state in (after, warm)]
-    torch.testing.assert_close(*heads)
+    x, adapted = torch.randn(3, 5), changes.with_adapters(build, 2, 2.0)
+    torch.testing.assert_close(adapted(x), build()(x))
+    learning = [name for name, p in adapted.named_parameters() if p.requires_grad]
+    assert learning == ["0.lora_a.weight", "0.lora_b.weight", "2.weight", "2.bias"]
+    dropping = changes.with_dropout(functools.partial(changes.head_only, build), 0.5)
+    assert not torch.equal(dropping(x), dropping.eval()(x))

@@ -12,7 +12,7 @@ from own_tasks import changed, mse, points
 from lrpilot.envs import DISCRETE, PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play
-from lrpilot.envs.returns import DIVERGED_RETURN, Yardstick
+from lrpilot.envs.returns import DIVERGED_RETURN, RewardScale
 
 
 def episode(task, rate=0.05, seed=0, **options):
@@ -41,10 +41,10 @@ def test_a_constant_in_the_loss_does_not_swamp_the_reward(constant):
 @pytest.mark.parametrize("first", [-1000.0, -0.1, 0.0, 1e-6, 2.3])
 @pytest.mark.parametrize("parts", [{}, {"metric": mse}, {"metric": mse, "maximize": True}])
 def test_a_better_objective_never_earns_less(first, parts):
-    yardstick, sign = Yardstick(changed(**parts)), -1 if parts.get("maximize") else 1
-    yardstick.see(-sign, [])
+    scale, sign = RewardScale(changed(**parts)), -1 if parts.get("maximize") else 1
+    scale.see(-sign, [])
     costs = first + (abs(first) or 1) * np.linspace(3, -3, 601)
-    earned = [yardstick.earned(sign * first, sign * cost) for cost in costs]
+    earned = [scale.earned(sign * first, sign * cost) for cost in costs]
     assert all(a <= b for a, b in itertools.pairwise(earned[:301]))
     assert all(a < b for a, b in itertools.pairwise(earned[300:]))
     assert DIVERGED_RETURN < earned[0] < 0 < earned[-1] < 9
@@ -52,8 +52,8 @@ def test_a_better_objective_never_earns_less(first, parts):
 
 
 def test_a_positive_loss_earns_its_log_however_far_it_falls():
-    assert Yardstick(changed()).earned(2.0, 2e-7) == pytest.approx(math.log(1e7))
-    assert Yardstick(changed(metric=mse)).earned(0.9, 0.0) < 8
+    assert RewardScale(changed()).earned(2.0, 2e-7) == pytest.approx(math.log(1e7))
+    assert RewardScale(changed(metric=mse)).earned(0.9, 0.0) < 8
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from lrpilot.control.stored import check_state, rates_of
 from lrpilot.envs import DISCRETE, ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.tasks.examples import BatchOrder
-from lrpilot.tasks.tensors import evaluate
 
 
 class Loop:
@@ -72,8 +71,8 @@ def test_the_same_rates_as_the_environment(env_id, tmp_path):
         expected += bank.episodes[0].rule.window_rates()
 
     def validate():
-        loss, _, outputs = evaluate(model, task.data.val)
-        return loss, torch.cat(outputs)
+        score = task.score(model, "val")
+        return score.loss, torch.cat(score.outputs)
 
     optimizer, rates = torch.optim.Adam(model.parameters(), lr=0.5), []
     scheduler = PilotLR(optimizer, 40, checkpoint=path, validate=validate)
@@ -107,7 +106,7 @@ def test_the_shipped_controller_is_near_the_best_of_a_sweep():
             optimizer.step()
             if pilot:
                 pilot.step(loss)
-        return evaluate(model, task.data.val)[0]
+        return task.score(model, "val").loss
 
     best = min(map(final_loss, (1e-3, 3e-3, 1e-2, 3e-2)))
     assert final_loss(None) < 1.1 * best < final_loss(1e-5)

@@ -91,13 +91,14 @@ def test_row_optimizer_equals_torch(name, plain):
     weights = torch.randn(2, 7)
     rows = [row.clone().requires_grad_() for row in weights]
     stock = [spec.build([row], rate) for row, rate in zip(rows, rates.tolist(), strict=True)]
-    ours = RowOptimizer(spec, weights, [3, 4])
+    ours, momenta = RowOptimizer(spec, weights, [3, 4], [0, 0]), torch.full((2,), 0.9).double()
     for grads in torch.randn(20, 2, 7):
         if plain:  # what a GPU runs
             ours.steps += 1
-            ours.plain_step(grads, rates.float()[:, None])
+            ours.plain_step(grads, rates.float()[:, None], momenta[:, None])
         else:
-            ours.step([part.contiguous() for part in grads.split([3, 4], dim=1)], rates)
+            parts = [part.contiguous() for part in grads.split([3, 4], dim=1)]
+            ours.step(parts, rates[:, None], momenta)
         for row, grad, optimizer in zip(rows, grads, stock, strict=True):
             row.grad = grad.clone()
             optimizer.step()

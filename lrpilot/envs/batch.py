@@ -16,16 +16,15 @@ from lrpilot.control.formulations import FORMULATIONS
 from lrpilot.control.rules import Reading
 from lrpilot.envs.episode import DirectEpisode, Episode, LevelEpisode, env_spaces
 from lrpilot.envs.options import EnvOptions, checked_options
-from lrpilot.envs.returns import Yardstick
+from lrpilot.envs.returns import RewardScale
 from lrpilot.errors import UserError
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.family.draw import draw_task
-from lrpilot.tasks.family.everyday import draw_everyday_task
 from lrpilot.tasks.making import find_device, make_task
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.base import Trainees
 from lrpilot.trainees.graph import side_by_side
-from lrpilot.trainees.own import OwnTrainee
+from lrpilot.trainees.plain import PlainTrainee
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 
@@ -48,7 +47,7 @@ class EpisodeBatch:
         self.options = [checked_options(env_id, keywords)] * size
         self.spaces = env_spaces(env_id, self.options[0])
         self.direct = FORMULATIONS[env_id, "level"].rule.observes_validation
-        self._yardsticks = weakref.WeakKeyDictionary[BaseTask, Yardstick]()
+        self._scales = weakref.WeakKeyDictionary[BaseTask, RewardScale]()
         self.episodes: dict[int, Episode] = {}
         self.trainee_rows: dict[int, tuple[Trainees, int]] = {}
         self.tasks: dict[EnvOptions, BaseTask] = {}
@@ -90,9 +89,9 @@ class EpisodeBatch:
             else:
                 self.trainee_rows.pop(i, None)
                 new[task, options][i] = seed
-            yardstick = self._yardsticks.setdefault(task, Yardstick(task))
+            scale = self._scales.setdefault(task, RewardScale(task))
             kind = DirectEpisode if self.direct else LevelEpisode
-            self.episodes[i] = kind(self.env_id, options, task, yardstick, rngs[i])
+            self.episodes[i] = kind(self.env_id, options, task, scale, rngs[i])
         for (task, options), their_seeds in new.items():
             self.trainee_rows |= _make_trainees(task, options, their_seeds)
 
@@ -111,8 +110,7 @@ class EpisodeBatch:
 
     def _draw(self, seed: int, options: EnvOptions) -> BaseTask:
         if (seed, options) not in self._drawn:
-            wide = functools.partial(draw_everyday_task, download=options.download)
-            task = (wide if options.controls == "all" else draw_task)(seed, self.device)
+            task = draw_task(seed, self.device, options.download)
             self._drawn[seed, options] = dataclasses.replace(
                 task, steps=options.steps or task.steps
             )
@@ -127,13 +125,13 @@ class EpisodeBatch:
             groups = self._groups(slots)
             fetched = self._on_device(groups, self._train)
             for (trainees, rows), arrays in zip(groups.items(), fetched, strict=True):
-                told = self._told_steps(rows)
+                told = self._validation_steps(rows)
                 for i, row in rows.items():
                     _finish_window(self.episodes[i], trainees, row, arrays, told)
             slots = [i for i in slots if self.episodes[i].waiting]
 
-    def _told_steps(self, rows: Rows) -> list[int]:
-        return sorted({step for i in rows for step in self.episodes[i].told_steps})
+    def _validation_steps(self, rows: Rows) -> list[int]:
+        return sorted({step for i in rows for step in self.episodes[i].validation_steps})
 
     def _train(self, trainees: Trainees, rows: Rows) -> dict[str, Tensor]:
         drivers = {row: self.episodes[i].driver for i, row in rows.items()}
@@ -147,7 +145,7 @@ class EpisodeBatch:
         # A GPU is not held up for the guard: there a back-off comes at the window's end.
         guarded = not trainees.on_cuda and any(driver.alarm for driver in drivers.values())
         plans = [drivers[row].plan() if row in drivers else [] for row in range(trainees.size)]
-        window = trainees.train(plans, guard if guarded else None, self._told_steps(rows))
+        window = trainees.train(plans, guard if guarded else None, self._validation_steps(rows))
         validates = any(self.episodes[i].validates for i in rows)
         return vars(window) | (self._validate(trainees) if validates else {})
 
@@ -166,8 +164,7 @@ class EpisodeBatch:
 
     def _validate(self, trainees: Trainees) -> dict[str, Tensor]:
         result = trainees.score("val")
-        objective = result.loss if result.metric is None else result.metric
-        found = {"val_loss": result.loss, "objective": objective}
+        found = {"val_loss": result.loss, "objective": result.objective}
         if not self.direct:
             return found
         predictions, weight = result.outputs.softmax(-1), trainees.output_weight()
@@ -204,7 +201,7 @@ def _make_trainees(
     task: BaseTask, options: EnvOptions, seeds: dict[int, int]
 ) -> dict[int, tuple[Trainees, int]]:
     if not (isinstance(task, TensorTask) and task.resident):
-        return {i: (OwnTrainee(task, seed), 0) for i, seed in seeds.items()}
+        return {i: (PlainTrainee(task, seed), 0) for i, seed in seeds.items()}
     suits = task.stacks_well and options.fast and options.precision in ("auto", "fp32")
     if len(seeds) > 1 and (suits if options.stack is None else options.stack):
         stack = Stack(task, list(seeds.values()), graph=options.fast)
@@ -228,7 +225,7 @@ def _finish_window(
     driver, sample = episode.driver, arrays["sample"][row]
     if unseen := driver.rule.end - driver.step:
         driver.advance(arrays["losses"][row, :unseen].tolist(), unseen)
-    for step in episode.told_steps:
+    for step in episode.validation_steps:
         driver.observe_validation(float(arrays["validations"][row, told.index(step)]))
     reading, objective = trainees.plan.reading(sample), None
     if episode.validates:

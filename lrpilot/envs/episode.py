@@ -12,7 +12,7 @@ from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
 from lrpilot.control.rules import OBSERVATION_BOUND, Reading, Rule
 from lrpilot.envs.options import EnvOptions
-from lrpilot.envs.returns import DIVERGED_RETURN, Yardstick
+from lrpilot.envs.returns import DIVERGED_RETURN, RewardScale
 from lrpilot.tasks.base import BaseTask
 
 WORST_LOSS = 100.0
@@ -36,10 +36,10 @@ class Episode(ABC):
         env_id: str,
         options: EnvOptions,
         task: BaseTask,
-        yardstick: Yardstick,
+        scale: RewardScale,
         rng: np.random.Generator,
     ) -> None:
-        self.options, self.task, self.yardstick, self.rng = options, task, yardstick, rng
+        self.options, self.task, self.scale, self.rng = options, task, scale, rng
         first, traits = options.initial_lr or self._first_level(), task.traits
         shape = (task.steps, options.max_steps, options.action_range, first)
         rule = make_rule(
@@ -70,7 +70,7 @@ class Episode(ABC):
         return due or self.rule.finished
 
     @property
-    def told_steps(self) -> list[int]:
+    def validation_steps(self) -> list[int]:
         """After these steps of the window, the controller is told the validation loss."""
         steps = range(self.rule.begin, min(self.rule.end, self.rule.total_steps - 1))
         return [i for i, step in enumerate(steps) if self.task.validates_after(step)]
@@ -91,7 +91,7 @@ class Episode(ABC):
         assert reading.val_loss is not None
         finite = math.isfinite(reading.val_loss)
         self.train_loss = self.val_loss = reading.val_loss if finite else WORST_LOSS
-        unknown = self.val_loss if self.yardstick.is_loss else 0.0
+        unknown = self.val_loss if self.scale.is_loss else 0.0
         self.first_objective = self.objective = objective if math.isfinite(objective) else unknown
         self.lr, self.observation = self.rule.level, self.driver.observe(reading)
 
@@ -110,7 +110,7 @@ class Episode(ABC):
         self.diverged = self.terminated = not math.isfinite(train_loss + val_loss + objective)
         if not self.diverged:
             self.train_loss, self.val_loss, self.objective = train_loss, val_loss, objective
-            self.yardstick.see(objective, driver.losses)
+            self.scale.see(objective, driver.losses)
             decides = not (rule.finished or rule.observes_validation)
             self.waiting = decides and driver.lacks_gradient(reading, has_gradient)
             if self.waiting:
@@ -126,13 +126,13 @@ class Episode(ABC):
 
 
 class LevelEpisode(Episode):
-    """The rewards add up to how far the objective has come: see `Yardstick`."""
+    """The rewards add up to how far the objective has come: see `RewardScale`."""
 
     def _first_level(self) -> float | None:
         return self.task.start_level
 
     def _score(self) -> None:
-        earned = self.yardstick.earned(self.first_objective, self.objective)
+        earned = self.scale.earned(self.first_objective, self.objective)
         total = DIVERGED_RETURN if self.diverged else earned
         self.reward, self.total = total - self.total, total
         self.terminated |= self.rule.finished
@@ -152,7 +152,7 @@ class DirectEpisode(Episode):
         if self.diverged:  # pays for every decision that it skips
             self.reward = -WORST_LOSS * (self.rule.decisions - self.rule.decision + 2)
             return
-        self.reward = -min(self.yardstick.cost(self.objective), WORST_LOSS)
+        self.reward = -min(self.scale.cost(self.objective), WORST_LOSS)
         self.val_losses.append(self.val_loss)
         self.terminated = len(self.val_losses) == 5 and bool(np.ptp(self.val_losses) <= 1e-7)
         self.truncated = self.rule.finished

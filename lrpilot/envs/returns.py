@@ -12,7 +12,7 @@ _LEAST_SHARE = 1e-3  # of a metric's first value; a count of errors can well rea
 _KNEE = 0.1  # of the first value
 
 
-class Yardstick:
+class RewardScale:
     """Measures all the episodes of one task alike. A cost is the objective, turned to be minimised.
 
     A positive cost earns the log of its fall. Near zero that explodes, which is wrong for a cost
@@ -20,7 +20,7 @@ class Yardstick:
     """
 
     def __init__(self, task: BaseTask) -> None:
-        self.sign, self.is_loss = -1 if task.maximize else 1, task.objective_name == "loss"
+        self.sign, self.is_loss = -1 if task.maximize else 1, task.metric is None
         self.signed = False
 
     def cost(self, objective: float) -> float:

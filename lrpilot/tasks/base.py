@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lrpilot.tasks.randomness import PrivateRandomness
-from lrpilot.watch.groups import is_adaptive, own_momentum, own_rate, role_of
+from lrpilot.watch.groups import own_momentum, own_rate, role_of
 from lrpilot.watch.roles import param_groups
+from lrpilot.watch.traits import traits_of
 
 VALIDATIONS = 8  # in a run that hands over its validation loss
 
@@ -34,9 +35,6 @@ class Score(NamedTuple):
     def objective(self) -> float:
         """What a run is judged by."""
         return self.loss if self.metric is None else self.metric
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self[:3])
 
 
 @contextlib.contextmanager
@@ -61,6 +59,7 @@ class BaseTask(ABC):
     stacks_well: bool = False  # whether several trainees run faster stacked than in a loop
     start_level: float | None = None
     validations: int = 0  # how often in a run the controller is told the validation loss
+    metric: Any = None  # takes the loss's place as the objective
     maximize: bool = False  # whether a higher `Score.objective` is better
 
     @property
@@ -95,7 +94,9 @@ class BaseTask(ABC):
 
     @property
     def objective_name(self) -> str:
-        return "loss"
+        name = getattr(self.metric, "__name__", "")
+        known = name.isidentifier() and name != "loss"
+        return "loss" if self.metric is None else name if known else "metric"
 
     def validates_after(self, step: int) -> bool:
         """Whether the controller is told the validation loss after this step, counted from 0."""
@@ -121,19 +122,23 @@ class BaseTask(ABC):
         """What the user should know of how it was read."""
         return []
 
-    @property
-    def traits(self) -> OptimizerTraits:
-        return self.measured_traits
-
     @functools.cached_property
-    def measured_traits(self) -> OptimizerTraits:
+    def traits(self) -> OptimizerTraits:
         optimizer = self.optimizer_for(self.new_model(0))
         groups = optimizer.param_groups
         rate, has_roles = max(map(own_rate, groups)), any(map(role_of, groups))
-        return OptimizerTraits(rate, is_adaptive(optimizer), own_momentum(optimizer), has_roles)
+        adaptive = traits_of(optimizer).adaptive
+        return OptimizerTraits(rate, adaptive, own_momentum(optimizer), has_roles)
 
     def randomness(self, seed: int) -> PrivateRandomness:
         return PrivateRandomness(self.device, seed)
+
+    def compute_gradients(self, model: nn.Module, batch: Any) -> Tensor:
+        """All of a step that comes before the optimizer's. Returns the loss."""
+        loss = self.batch_loss(model, batch)
+        model.zero_grad()
+        self.backward(model, loss)
+        return loss.detach()
 
     def backward(self, model: nn.Module, loss: Tensor) -> None:
         with self.blaming("loss.backward()"):

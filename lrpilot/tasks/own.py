@@ -116,13 +116,6 @@ class Task(BaseTask):
         return f"{self.name}, {self.steps} steps"
 
     @property
-    def objective_name(self) -> str:
-        if self.metric is None:
-            return "loss"
-        name = getattr(self.metric, "__name__", "")
-        return name if name.isidentifier() and name != "loss" else "metric"
-
-    @property
     def notes(self) -> list[str]:
         return [
             f"Note: the task's {part} does not seem to end, so its first {STREAM_BATCHES} batches "

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lrpilot.tasks.base import BaseTask, OptimizerTraits, Score, evaluating
+from lrpilot.tasks.base import BaseTask, Score, evaluating
 from lrpilot.tasks.examples import BatchOrder, Examples, TaskData, example_losses
 from lrpilot.tasks.randomness import seeds_varied
 
@@ -37,17 +37,25 @@ class OptimizerSpec:
         return kind(params, lr, betas=betas, weight_decay=self.weight_decay, **extra)
 
 
-def evaluate(model: nn.Module, examples: Examples) -> Score:
-    """The accuracy is None for regression."""
-    chunks = torch.arange(len(examples), device=examples.x.device).split(_EVALUATION_BATCH)
-    with evaluating(model):
-        outputs = [model(examples.batch(index)[0]) for index in chunks]
-    pairs = list(zip(outputs, examples.y.split(_EVALUATION_BATCH), strict=True))
-    loss = float(torch.cat([example_losses(*pair) for pair in pairs]).mean())
-    if examples.y.is_floating_point():
-        return Score(loss, None, outputs)
-    hits = torch.cat([out.argmax(-1) == y for out, y in pairs])
-    return Score(loss, float(hits.float().mean()), outputs)
+class Evaluation(NamedTuple):
+    """A `Score` for each of n models, still on the device."""
+
+    loss: Tensor  # [n]
+    accuracy: Tensor  # [n]; NaN where there is none
+    outputs: Tensor  # [n, examples, ...]
+    objective: Tensor  # [n]
+
+
+def evaluate(predict: Callable[[Tensor], Tensor], examples: Examples, chunk: int) -> Evaluation:
+    """`predict` gives the outputs of n models for at most `chunk` inputs, as [n, inputs, ...]."""
+    chunks = torch.arange(len(examples), device=examples.x.device).split(chunk)
+    outputs = torch.cat([predict(examples.batch(index)[0]) for index in chunks], 1).float()
+    targets = examples.y.expand(len(outputs), *examples.y.shape)
+    loss = example_losses(outputs, targets).flatten(1).mean(1)
+    accuracy = torch.full_like(loss, torch.nan)
+    if not targets.is_floating_point():
+        accuracy = (outputs.argmax(-1) == targets).flatten(1).float().mean(1)
+    return Evaluation(loss, accuracy, outputs, loss)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +74,7 @@ class TensorTask(BaseTask):
     draws_randomness: bool = True  # as dropout does; False where that is known not to happen
     roles: bool = True  # False trains it as a plain optimizer would
     validations: int = 0
+    trained: bool = False  # whether its weights start from an earlier training
     usual_level: float | None = None  # where a sweep should start
 
     @property
@@ -77,13 +86,6 @@ class TensorTask(BaseTask):
         return f"{self.name}, {self.optimizer.name}, {self.steps} steps of {self.batch_size}"
 
     @property
-    def traits(self) -> OptimizerTraits:
-        spec = self.optimizer
-        rate = 1e-3 if spec.adaptive else 1e-2
-        momentum = spec.momentum if self.roles and spec.momentum else None
-        return OptimizerTraits(rate, spec.adaptive, momentum, self.roles)
-
-    @property
     def notes(self) -> list[str]:
         return self.data.summary.splitlines()
 
@@ -91,8 +93,12 @@ class TensorTask(BaseTask):
         with self.randomness(seed).active(), seeds_varied(seed), self.device:
             return self.build().to(self.device)
 
+    def groups_of(self, model: nn.Module) -> list[dict[str, Any]]:
+        groups = super().groups_of(model)
+        return groups if self.roles else [{"params": [p for g in groups for p in g["params"]]}]
+
     def new_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        return self.optimizer.build(groups, self.traits.rate, fused=True)
+        return self.optimizer.build(groups, 1e-3 if self.optimizer.adaptive else 1e-2, fused=True)
 
     def batches(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         order = BatchOrder(len(self.data.train), self.batch_size, seed)
@@ -104,7 +110,10 @@ class TensorTask(BaseTask):
         return example_losses(model(batch[0]), batch[1]).mean()
 
     def score(self, model: nn.Module, part: str) -> Score:
-        return evaluate(model, getattr(self.data, part))
+        with evaluating(model):
+            found = evaluate(lambda x: model(x)[None], getattr(self.data, part), _EVALUATION_BATCH)
+        accuracy = None if found.accuracy.isnan() else float(found.accuracy)
+        return Score(float(found.loss), accuracy, [found.outputs[0]])
 
     def content(self, seed: int) -> Iterator[Any]:
         yield self.data, self.batch_size, self.steps, self.augment

@@ -172,16 +172,6 @@ def load_function(spec: str) -> Callable[..., Any]:
     return function
 
 
-def is_local(module: str) -> bool:
-    """Whether a module, or the path of one, lies in the working folder."""
-    if module.endswith(".py") or "/" in module:
-        return Path(module).resolve().is_relative_to(Path.cwd())
-    top = module.split(".")[0]
-    inside = (f"{top}.py", f"{top}/__init__.py", module.replace(".", "/") + ".py")
-    installed = top in sys.stdlib_module_names
-    return top.isidentifier() and not installed and any(Path(path).exists() for path in inside)
-
-
 def users_source() -> list[bytes]:
     """The text of the modules that came with the user's code."""
     paths = {getattr(sys.modules.get(name), "__file__", None) or "" for name in _imported}

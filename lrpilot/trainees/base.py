@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lrpilot.control.controls import Controls
 from lrpilot.tasks.base import BaseTask
+from lrpilot.tasks.randomness import PrivateRandomness
+from lrpilot.tasks.tensors import Evaluation
 from lrpilot.trainees.graph import GraphedStep
-from lrpilot.watch.probe import SamplePlan
+from lrpilot.watch.probe import Probe, SamplePlan
 
 # Is told a step's losses, and answers with new controls for the rest of some rows' windows.
 Guard = Callable[[list[float]], Mapping[int, Sequence[Controls]]]
@@ -28,18 +29,12 @@ class Window:
     validations: Tensor  # [n, steps that were asked for]: the validation loss after each
 
 
-@dataclass
-class Evaluation:
-    loss: Tensor  # [n]
-    accuracy: Tensor  # [n]; NaN where there is none
-    outputs: Tensor  # [n, examples, ...]
-    metric: Tensor | None = None  # [n], if the task has one
-
-
 class Trainees(ABC):
     """`size` trainees on one task, each with its own weights, optimizer state and batch order."""
 
+    model: nn.Module
     plan: SamplePlan
+    randomness: PrivateRandomness
     lane = 0  # trainees of different lanes run side by side on a GPU
 
     def __init__(self, task: BaseTask, seeds: Sequence[int], graph: bool) -> None:
@@ -47,14 +42,6 @@ class Trainees(ABC):
         self.on_cuda = self.device.type == "cuda"
         self.graph = GraphedStep(self.device) if graph and self.on_cuda else None
         self.sampling = False  # whether the step's gradients will be read
-
-    @property
-    def weights_per_sample(self) -> np.ndarray:
-        return self.plan.weights_per_sample
-
-    @property
-    def network(self) -> list[float]:
-        return self.plan.network
 
     def train(
         self,
@@ -72,7 +59,7 @@ class Trainees(ABC):
         losses = torch.empty(longest, self.size, device=self.device)
         validations = torch.empty(len(validate_after), self.size, device=self.device)
         resting: list[tuple[Tensor, Tensor]] = []
-        with self._running(), torch.enable_grad():
+        with self._running(), self.randomness.active(), torch.enable_grad():
             for step, batch in enumerate(self._batches(lengths)):
                 if step in lengths:
                     # A stack steps as a whole, so rows that are done are put back afterwards.
@@ -103,14 +90,11 @@ class Trainees(ABC):
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        if not self.on_cuda:
-            yield
-            return
         # An episode must be repeatable from its seed, which cuDNN's default kernels are not.
         cudnn, earlier = torch.backends.cudnn, torch.backends.cudnn.deterministic
         cudnn.deterministic = True
         try:
-            with torch.cuda.device(self.device):
+            with torch.cuda.device(self.device) if self.on_cuda else contextlib.nullcontext():
                 yield
         finally:
             cudnn.deterministic = earlier
@@ -151,3 +135,18 @@ class Trainees(ABC):
     def _row_state(self) -> list[Tensor]:
         """Everything that a step changes, as [n, ...] tensors. A lone trainee never rests."""
         return []
+
+
+class LoneTrainee(Trainees):
+    """One ordinary module, with an ordinary optimizer."""
+
+    probe: Probe
+
+    def state_dict(self, row: int) -> dict[str, Tensor]:
+        return self.model.state_dict()
+
+    def _weights(self) -> Tensor:
+        return self.probe.weights()[None]
+
+    def _all_gradients(self, row: int) -> list[Tensor | None]:
+        return [p.grad for p in self.model.parameters()]

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lrpilot.tasks.examples import BatchOrder, Examples, example_losses
-from lrpilot.tasks.tensors import TensorTask
-from lrpilot.trainees.base import Evaluation, Trainees
+from lrpilot.tasks.base import evaluating
+from lrpilot.tasks.examples import BatchOrder
+from lrpilot.tasks.tensors import Evaluation, TensorTask, evaluate
+from lrpilot.trainees.base import Trainees
 
 
 class ResidentTrainees(Trainees):
@@ -50,22 +51,13 @@ class ResidentTrainees(Trainees):
         index, augmentation = batch.flatten(1)
         return self.task.data.train.batch(index, augmentation if self.task.augment else None)
 
-    @torch.no_grad()
-    def evaluate(self, examples: Examples) -> Evaluation:
+    def score(self, part: str) -> Evaluation:
+        examples = getattr(self.task.data, part)
         # On the CPU, chunks that fit the cache are faster than one large batch.
         pixels = examples.x[0].numel() * (1 if self.task.stacks_well else 8)
         chunk = max(8, (32 if self.on_cuda else 1) * 2**21 // pixels)
-        chunks = torch.arange(len(examples), device=self.device).split(chunk)
-        with self._running():
-            outputs = torch.cat([self._predict(examples.batch(i)[0]) for i in chunks], 1).float()
-        targets = examples.y.expand(self.size, *examples.y.shape)
-        loss = example_losses(outputs, targets).flatten(1).mean(1)
-        if targets.is_floating_point():
-            return Evaluation(loss, torch.full_like(loss, torch.nan), outputs)
-        return Evaluation(loss, (outputs.argmax(-1) == targets).flatten(1).float().mean(1), outputs)
-
-    def score(self, part: str) -> Evaluation:
-        return self.evaluate(getattr(self.task.data, part))
+        with self._running(), evaluating(self.model), self.task.randomness(0).active():
+            return evaluate(self._predict, examples, chunk)
 
     @abstractmethod
     def _load(self, row: int, seed: int) -> None: ...

@@ -15,10 +15,9 @@ class RowOptimizer:
     """The columns are blocks of `sizes`. `roles` says which of the rates each one takes."""
 
     def __init__(
-        self, spec: OptimizerSpec, weights: Tensor, sizes: list[int], roles: list[int] | None = None
+        self, spec: OptimizerSpec, weights: Tensor, sizes: list[int], roles: list[int]
     ) -> None:
         self.spec, self.weights = spec, weights
-        roles = roles or [0] * len(sizes)
         self.blocks = {role: [i for i, own in enumerate(roles) if own == role] for role in roles}
         self.columns = torch.tensor(roles).repeat_interleave(torch.tensor(sizes)).to(weights.device)
         self.first = torch.zeros_like(weights)
@@ -32,22 +31,17 @@ class RowOptimizer:
             ]
 
     @torch.no_grad()
-    def step(self, grads: list[Tensor], rates: Tensor, momenta: Tensor | None = None) -> None:
-        """`grads` are the [n, size] blocks of the gradient; `rates` are [n] or [n, roles]."""
+    def step(self, grads: list[Tensor], rates: Tensor, momenta: Tensor) -> None:
+        """`grads` are the [n, size] blocks of the gradient, `rates` [n, roles], `momenta` [n]."""
         self.steps += 1
-        rates = rates.reshape(len(rates), -1)
-        momenta = torch.full_like(rates[:, 0], self.spec.momentum) if momenta is None else momenta
         if self.spec.adaptive and self.weights.device.type == "cpu":
             self.fused_step(grads, rates.tolist(), momenta.tolist())
         else:
             by_column = rates.float().index_select(1, self.columns)
             self.plain_step(torch.cat(grads, dim=1), by_column, momenta[:, None])
 
-    def plain_step(self, grad: Tensor, rates: Tensor, momenta: Tensor | None = None) -> None:
+    def plain_step(self, grad: Tensor, rates: Tensor, momenta: Tensor) -> None:
         spec, weights = self.spec, self.weights
-        momenta = (
-            torch.full_like(self.steps, spec.momentum).double() if momenta is None else momenta
-        )
         if spec.weight_decay and spec.name == "adamw":
             weights.mul_(1 - rates * spec.weight_decay)
         elif spec.weight_decay:
@@ -62,9 +56,7 @@ class RowOptimizer:
         spread = (self.second / (1 - spec.beta2**steps).float()).sqrt_().add_(_EPS)
         weights.addcmul_(self.first / spread, rates / (1 - momenta**steps).float(), value=-1)
 
-    def fused_step(
-        self, grads: list[Tensor], rates: list[Any], momenta: list[float] | None = None
-    ) -> None:
+    def fused_step(self, grads: list[Tensor], rates: list[Any], momenta: list[float]) -> None:
         """The kernel of `Adam(fused=True)`, once a rate: one pass over memory in place of seven."""
         spec = self.spec
         kernel = torch._fused_adamw_ if spec.name == "adamw" else torch._fused_adam_
@@ -72,13 +64,9 @@ class RowOptimizer:
         fixed |= {"amsgrad": False, "maximize": False}
         for i, grad in enumerate(zip(*(grad.unbind() for grad in grads), strict=True)):
             weights, first, second, steps = self.rows[i]
-            by_role = rates[i] if isinstance(rates[i], list) else [rates[i]]
-            beta1, calls = (
-                momenta[i] if momenta else spec.momentum,
-                defaultdict[float, list[int]](list),
-            )
+            calls = defaultdict[float, list[int]](list)
             for role, blocks in self.blocks.items():
-                calls[by_role[role]] += blocks
+                calls[rates[i][role]] += blocks
             for rate, blocks in calls.items():
                 w, g, m, v = ([part[j] for j in blocks] for part in (weights, grad, first, second))
-                kernel(w, g, m, v, [], steps[: len(blocks)], lr=rate, beta1=beta1, **fixed)
+                kernel(w, g, m, v, [], steps[: len(blocks)], lr=rate, beta1=momenta[i], **fixed)

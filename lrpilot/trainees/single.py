@@ -1,7 +1,6 @@
 """One trainee on resident data: any module, with a stock optimizer."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from lrpilot.control.controls import Controls
 from lrpilot.fast import SmallMapConv, accelerate
 from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
+from lrpilot.trainees.base import LoneTrainee
 from lrpilot.trainees.resident import ResidentTrainees
 from lrpilot.watch.groups import GroupWriter
 from lrpilot.watch.probe import Probe, plan_sample
@@ -47,7 +47,7 @@ def _owner(model: nn.Module, name: str) -> tuple[Any, str]:
     return model.get_submodule(path), attribute
 
 
-class Trainee(ResidentTrainees):
+class Trainee(ResidentTrainees, LoneTrainee):
     """`level_only` promises even factors, and saves small networks a call for each role."""
 
     def __init__(
@@ -100,9 +100,6 @@ class Trainee(ResidentTrainees):
             return owner.live, owner.locate(index)
         return getattr(owner, attribute), index
 
-    def state_dict(self, row: int = 0) -> dict[str, Tensor]:
-        return self.model.state_dict()
-
     def output_weight(self) -> Tensor:
         return getattr(*_owner(self.model, self.output_name)).detach().reshape(1, -1)
 
@@ -115,11 +112,6 @@ class Trainee(ResidentTrainees):
         self.scaler.load_state_dict(
             {**self.scaler.state_dict(), "scale": _FIRST_SCALE, "_growth_tracker": 0}
         )
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        with super()._running(), self.randomness.active():
-            yield
 
     def _forward(self, x: Tensor) -> Tensor:
         if self.dtype == torch.float32:
@@ -155,17 +147,7 @@ class Trainee(ResidentTrainees):
         self.scaler.update()
 
     def _predict(self, x: Tensor) -> Tensor:
-        self.model.eval()
-        try:
-            return self._forward(x)[None]
-        finally:
-            self.model.train()
-
-    def _weights(self) -> Tensor:
-        return self.probe.weights()[None]
+        return self._forward(x)[None]
 
     def _gradients(self) -> Tensor:
         return self.probe.gradients()[None]
-
-    def _all_gradients(self, row: int) -> list[Tensor | None]:
-        return [p.grad for p in self.model.parameters()]

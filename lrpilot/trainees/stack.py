@@ -26,19 +26,19 @@ class Stack(ResidentTrainees):
     def __init__(self, task: TensorTask, seeds: Sequence[int], graph: bool = True) -> None:
         super().__init__(task, seeds, graph)
         models = {seed: task.new_model(seed) for seed in set(seeds)}
-        self.module = models[seeds[0]]
-        roles = roles_by_name(self.module)
-        trained = {name: self.module.get_parameter(name) for name in roles}
+        self.model, self.randomness = models[seeds[0]], task.randomness(seeds[0] + 1)
+        roles = roles_by_name(self.model)
+        trained = {name: self.model.get_parameter(name) for name in roles}
         sizes = [p.numel() for p in trained.values()]
         self.flat = torch.zeros(self.size, sum(sizes), device=self.device)
         self.tensors = {
-            name: _stored(part.view(self.size, *_stored(p, False).shape)).requires_grad_()
-            for (name, p), part in zip(trained.items(), self._parts(sizes), strict=True)
+            name: _stored(part.detach().view(self.size, *_stored(p, False).shape)).requires_grad_()
+            for (name, p), part in zip(trained.items(), self.flat.split(sizes, 1), strict=True)
         }
         self.leaves = list(self.tensors.values())
         self.fixed = {
             name: value.new_empty(self.size, *value.shape)
-            for name, value in _named_tensors(self.module).items()
+            for name, value in _named_tensors(self.model).items()
             if name not in trained
         }
         self.tensors |= self.fixed
@@ -54,9 +54,6 @@ class Stack(ResidentTrainees):
             for i, index in self.plan.picks
         ]
         self.flat_index = torch.stack([sum(sizes[:i]) + index for i, index in self.picks])
-
-    def _parts(self, sizes: list[int]) -> list[Tensor]:
-        return [part.detach() for part in self.flat.split(sizes, dim=1)]
 
     @staticmethod
     def _stored_index(leaf: Tensor, index: Tensor) -> Tensor:
@@ -83,14 +80,14 @@ class Stack(ResidentTrainees):
 
     def _forward(self, x: Tensor) -> Tensor:
         """[n, batch, ...] inputs."""
-        if is_plain_mlp(self.module):
+        if _is_plain_mlp(self.model):
             return self._forward_mlp(x)
-        call = vmap(lambda tensors, x: functional_call(self.module, tensors, x, tie_weights=False))
+        call = vmap(lambda tensors, x: functional_call(self.model, tensors, x, tie_weights=False))
         return call(self.tensors, x)
 
     def _forward_mlp(self, x: Tensor) -> Tensor:
         """What vmap would run, without its cost on every call."""
-        for name, layer in self.module.named_children():
+        for name, layer in self.model.named_children():
             if isinstance(layer, nn.Linear):
                 bias, weight = self.tensors[f"{name}.bias"], self.tensors[f"{name}.weight"]
                 x = torch.baddbmm(bias[:, None], x, weight.mT)
@@ -101,8 +98,7 @@ class Stack(ResidentTrainees):
     def _step(self, batch: Tensor, controls: Sequence[Controls]) -> Tensor:
         own = self.task.optimizer.momentum
         rows = [
-            [*(c.rate * f for f in c.factors), own if c.momentum is None else c.momentum]
-            for c in controls
+            [*map(c.rate_of, ROLES), own if c.momentum is None else c.momentum] for c in controls
         ]
         return self._run(self._step_rows, batch, rows)
 
@@ -115,11 +111,7 @@ class Stack(ResidentTrainees):
         return losses.detach()
 
     def _predict(self, x: Tensor) -> Tensor:
-        self.module.eval()
-        try:
-            return self._forward(x.expand(self.size, *x.shape))
-        finally:
-            self.module.train()
+        return self._forward(x.expand(self.size, *x.shape))
 
     def _weights(self) -> Tensor:
         return self.flat.index_select(1, self.flat_index.flatten()).unflatten(
@@ -136,7 +128,7 @@ class Stack(ResidentTrainees):
         return [self.flat, *self.fixed.values(), *self.optimizer.state]
 
 
-def is_plain_mlp(module: nn.Module) -> bool:
+def _is_plain_mlp(module: nn.Module) -> bool:
     return (
         type(module) is nn.Sequential
         and type(module[0]) is nn.Flatten

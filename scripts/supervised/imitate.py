@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lrpilot.control.actor import Actor
-from lrpilot.control.all_controls import ALL_FEATURES, SHAPE_FEATURES
-from scripts.supervised.sweep import DECISIONS, REACH, SPACING, Sweep
+from lrpilot.control.features import ALL_FEATURES, SHAPES
+from scripts.supervised.sweep import DECISIONS, LEVEL_SPAN, SPACING, Sweep
 
 _STEP = 0.1
 _LEVELS = np.arange(-18, 6, _STEP)
@@ -25,7 +25,7 @@ _PULL, _EFFORT = 0.1, 0.002
 _JITTER = 0.3  # in standard deviations of a feature; without it the actor memorises tasks
 _EXACT = (
     *("progress", "decision_share", "last_action", "adaptive_optimizer"),
-    *(*SHAPE_FEATURES, "has_roles", "has_validation"),
+    *(*SHAPES, "has_roles", "has_validation"),
 )
 _AS_GOOD = 0.01  # in log loss; of levels this close to the best, the middle one is aimed at
 _CAUTION = 0.015  # log loss for each e-fold above the best level: when unsure, err low
@@ -95,7 +95,7 @@ def imitate(
         noise = torch.randn(1 + DECISIONS, _BATCH, len(jitter), generator=generator)
         noisy = inputs[batch].transpose(0, 1) + jitter * (noise[0] + noise[1:])
         outputs = actor.unroll(noisy, actor.initial_state(_BATCH), never)[0][..., 0].T
-        aim = levels[batch] + REACH / _GAIN * outputs.tanh()
+        aim = levels[batch] + LEVEL_SPAN / _GAIN * outputs.tanh()
         # The cost is flat far from the best level, where only the pull shows the way.
         pull = F.huber_loss(aim, best[batch].expand_as(aim), reduction="none")
         losses = _interpolate(curves[batch], aim) + _PULL * pull + _EFFORT * outputs.square()

@@ -13,7 +13,6 @@ from lrpilot.control.actor import Actor
 from lrpilot.run.jobs import Store
 from lrpilot.run.machine import cores
 from lrpilot.tasks.family.draw import draw_task
-from lrpilot.tasks.family.everyday import draw_everyday_task
 from lrpilot.tasks.fingerprint import digest
 from scripts.supervised.sweep import Sweep, practise, sweep
 
@@ -33,15 +32,13 @@ def _listed(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return {n: a.astype(float).round(7 if n == "losses" else 4).tolist() for n, a in arrays.items()}
 
 
-def _record(seed: int, controls: str, download: bool) -> dict[str, Any]:
-    wide = functools.partial(draw_everyday_task, download=download)
-    task = (wide if controls == "all" else draw_task)(seed, torch.device("cpu"))
-    return _listed(vars(sweep(task, seed, controls)))
+def _record(seed: int, download: bool) -> dict[str, Any]:
+    return _listed(vars(sweep(draw_task(seed, download=download), seed)))
 
 
 def _practice(seed: int, download: bool, spec: dict[str, Any], weights: Any) -> dict[str, Any]:
     actor = build_actor(spec, {name: torch.from_numpy(w) for name, w in weights.items()})
-    levels, observations = practise(draw_everyday_task(seed, download=download), seed, actor)
+    levels, observations = practise(draw_task(seed, download=download), seed, actor)
     return _listed({"levels": levels, "observations": observations})
 
 
@@ -50,11 +47,9 @@ def _code() -> list[bytes]:
     return [path.read_bytes() for glob in _DECIDING_CODE for path in sorted(package.glob(glob))]
 
 
-def family_sweeps(
-    seeds: Sequence[int], folder: Path, controls: str = "level", download: bool = False
-) -> list[Sweep]:
+def family_sweeps(seeds: Sequence[int], folder: Path, download: bool = False) -> list[Sweep]:
     """Makes those that the folder lacks, or has from another family or other features."""
-    code, wanted = _code(), [(seed, controls, download) for seed in seeds]
+    code, wanted = _code(), [(seed, download) for seed in seeds]
     jobs: Any = {digest([code, *job]): functools.partial(_record, *job) for job in wanted}
     return [
         Sweep(**{name: np.array(record[name], kind) for name, kind in _TYPES.items()})

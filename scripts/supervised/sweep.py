@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrpilot.control.actor import Actor
-from lrpilot.control.all_controls import ACTIONS
+from lrpilot.control.controls import ACTIONS
 from lrpilot.control.formulations import PILOT, default_range
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import EnvOptions
 from lrpilot.tasks.tensors import TensorTask
 
 DECISIONS = EnvOptions.max_steps
-REACH = math.log(default_range(PILOT))  # of one action, in the log of the level
+LEVEL_SPAN = math.log(default_range(PILOT))  # of one action, in the log of the level
 SPACING = 0.9
 _MOST_RUNS = 10
 _CLEARLY_WORSE = 1.08
@@ -37,7 +37,7 @@ class _ClimbAndWander:
     """Climbs to a target and wanders about it, as a controller does. A task's runs share one."""
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self.gain, self.speed = rng.uniform(0.3, 0.8), rng.uniform(0.7, REACH)
+        self.gain, self.speed = rng.uniform(0.3, 0.8), rng.uniform(0.7, LEVEL_SPAN)
         wander = np.convolve(rng.standard_normal(DECISIONS + 3), np.full(4, 0.5), "valid")
         share = (np.arange(DECISIONS) + 0.5) / DECISIONS
         moved = share * np.minimum(10 * share**2, 1 - share**2)  # a window's steps times its shape
@@ -46,21 +46,21 @@ class _ClimbAndWander:
     def towards(self, targets: Sequence[float]) -> Steer:
         def steer(decision: int, levels: np.ndarray, observations: np.ndarray) -> np.ndarray:
             change = self.gain * (np.array(targets) - levels + self.wander[decision])
-            return change.clip(-self.speed, self.speed) / REACH
+            return change.clip(-self.speed, self.speed) / LEVEL_SPAN
 
         return steer
 
 
 def _run(
-    task: TensorTask, seed: int, steer: Steer, count: int, controls: str
+    task: TensorTask, seed: int, steer: Steer, count: int
 ) -> tuple[list[float], np.ndarray, np.ndarray]:
     """The runs' losses, levels and observations, as in `Sweep`."""
-    options = {"task": task, "val_freq": DECISIONS, "precision": "fp32", "controls": controls}
+    options = {"task": task, "val_freq": DECISIONS, "precision": "fp32", "controls": "all"}
     batch, slots = EpisodeBatch(PILOT, count, task.device, options), range(count)
     batch.reset(dict.fromkeys(slots, np.random.default_rng(seed)), dict.fromkeys(slots, seed))
     levels = np.full((count, DECISIONS), np.nan, np.float32)
     observations = np.zeros((count, DECISIONS, *batch.spaces[0].shape), np.float32)
-    offsets = [0.0] * (len(ACTIONS) - 1 if controls == "all" else 0)
+    offsets = [0.0] * (len(ACTIONS) - 1)
     for decision in range(DECISIONS):
         going = {i: episode for i, episode in batch.episodes.items() if not episode.done}
         for i, episode in going.items():
@@ -87,7 +87,7 @@ def practise(task: TensorTask, seed: int, actor: Actor) -> tuple[np.ndarray, np.
         actions, memory = actor.act(observations, memory)
         return (actions[:, 0] + pushes[decision]).clip(-1, 1)
 
-    return _run(task, int(rng.integers(2**31)), steer, count, "all")[1:]
+    return _run(task, int(rng.integers(2**31)), steer, count)[1:]
 
 
 def _first_guess(task: TensorTask, seed: int) -> float:
@@ -105,16 +105,14 @@ def _missing(targets: Sequence[float], losses: np.ndarray) -> list[float]:
     return below if enough else [*below, targets[-1] + SPACING]
 
 
-def sweep(task: TensorTask, seed: int, controls: str = "level") -> Sweep:
-    """Only the level is swept: `controls` chooses the features and the guards."""
+def sweep(task: TensorTask, seed: int) -> Sweep:
+    """Only the level is swept. The other controls stay neutral."""
     rng = np.random.default_rng([seed, 1])
     path, centre = _ClimbAndWander(rng), _first_guess(task, seed) + rng.uniform(-0.5, 0.5) * SPACING
     wanted = [centre + SPACING * i for i in range(-1 - task.stacks_well, 2 + task.stacks_well)]
     runs: list[tuple] = []
     while wanted and len(runs) < _MOST_RUNS:
-        runs += zip(
-            wanted, *_run(task, seed, path.towards(wanted), len(wanted), controls), strict=True
-        )
+        runs += zip(wanted, *_run(task, seed, path.towards(wanted), len(wanted)), strict=True)
         runs.sort(key=lambda run: run[0])
         wanted = _missing([run[0] for run in runs], np.array([run[1] for run in runs]))
     return Sweep(*(np.array(column) for column in zip(*runs, strict=True)))

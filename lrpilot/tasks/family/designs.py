@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from torch import nn
 
 from lrpilot.tasks.family import networks, problems
 from lrpilot.tasks.family.problems import Problem, pick
@@ -15,11 +15,11 @@ from lrpilot.tasks.family.problems import Problem, pick
 class Design:
     name: str
     problem: Problem
-    build: Callable[[], nn.Sequential]
+    build: Callable[[], Any]
     batch_size: int
     normalised: bool
     costly: bool = True  # so its runs are mostly short
-    stacks_on_cpu: bool = True
+    stacks: bool = True  # whether a stack is faster than a loop, even on the CPU
 
 
 def _flat_problem(rng: np.random.Generator) -> Problem:
@@ -80,7 +80,7 @@ def deep_convnet(rng: np.random.Generator) -> Design:
     build = functools.partial(networks.deep_convnet, 10, width, blocks, kind, batch_norm, he_init)
     name = f"{kind} convnet {sum(blocks)}x{width} ({'batch' if batch_norm else 'group'} norm)"
     problem, batch_size = problems.images(rng, 16), pick(rng, 16, 32, 32, 32, 64)
-    return Design(name, problem, build, batch_size, normalised=True, stacks_on_cpu=False)
+    return Design(name, problem, build, batch_size, normalised=True, stacks=False)
 
 
 def transformer(rng: np.random.Generator) -> Design:

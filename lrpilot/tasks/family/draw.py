@@ -1,139 +1,163 @@
-"""Draws one task: a problem, a network, an optimizer, a length and a start."""
+"""Draws a task of the family: one of three kinds, and what everyday recipes add to it."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from lrpilot.control.rules import START_LEVEL, warmup_and_decay
-from lrpilot.fast import accelerate
-from lrpilot.tasks.examples import Examples, TaskData
-from lrpilot.tasks.family import networks, problems
-from lrpilot.tasks.family.designs import draw_design
-from lrpilot.tasks.family.problems import VAL_SIZE, Problem, log_uniform, pick
+from lrpilot.control.rules import START_LEVEL
+from lrpilot.tasks.base import VALIDATIONS
+from lrpilot.tasks.examples import Examples
+from lrpilot.tasks.family import changes, designs, pretrained, problems, tables
+from lrpilot.tasks.family.basic import (
+    SHORTEST,
+    affordable,
+    draw_basic,
+    draw_optimizer,
+    fewer_examples,
+    pretrain,
+    task_data,
+    task_of,
+)
+from lrpilot.tasks.family.designs import Design
+from lrpilot.tasks.family.problems import log_uniform, pick
+from lrpilot.tasks.family.recipe import OPTIMIZERS, Recipe
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
-SHORTEST, LONGEST = 50, 2400
-Shorten = Callable[[TensorTask], TensorTask]
+PRETRAINED_EVERY, UNCENTRED_EVERY = 25, 7  # seeds
+_CPU = torch.device("cpu")
 
 
-def draw_optimizer(rng: np.random.Generator) -> OptimizerSpec:
-    name = pick(rng, "adam", "adam", "adam", "adamw", "adamw", "sgd", "sgd")
-    decay = {"adam": 0.0, "adamw": pick(rng, 0.01, 0.1), "sgd": pick(rng, 0.0, 1e-4, 5e-4)}[name]
-    momentum = pick(rng, *[0.9] * 7, 0.95, 0.8, 0.0 if name == "sgd" else 0.5)
-    return OptimizerSpec(name, decay, momentum, pick(rng, 0.999, 0.999, 0.99, 0.95))
+def _recipe(task: TensorTask, **changed: Any) -> Recipe:
+    own = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
+    own.update(stacks_well=False, **changed)
+    return Recipe(**own)
 
 
-def _scaled(
-    build: Callable[[], nn.Sequential], body: float, head: float, cancelled: float
-) -> nn.Sequential:
-    model = build()
-    with torch.no_grad():
-        for layer in list(model.modules()):
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                layer.weight.mul_(head if layer is model[-1] else body)
-                if cancelled and layer is not model[-1]:
-                    networks.add_cancelled_noise(layer, cancelled)
-    return model
+def _from_design(rng: np.random.Generator, design: Design, device: torch.device) -> TensorTask:
+    optimizer, steps = draw_optimizer(rng), round(log_uniform(rng, 100, 900))
+    task = task_of(design, task_data(rng, design.problem, device), optimizer, steps)
+    return dataclasses.replace(task, start_level=START_LEVEL * log_uniform(rng, 0.5, 30))
 
 
-def task_data(
-    rng: np.random.Generator, problem: Problem, keep: slice, noise: float, device: torch.device
-) -> TaskData:
-    y = problem.y[:-VAL_SIZE][keep].clone()
-    if noise and not y.is_floating_point():
-        wrong = torch.from_numpy(rng.random(y.shape) < noise)
-        y[wrong] = torch.from_numpy(rng.integers(problem.outputs, size=int(wrong.sum())))
-    val = Examples(problem.x[-VAL_SIZE:].to(device), problem.y[-VAL_SIZE:].to(device))
-    train = Examples(problem.x[:-VAL_SIZE][keep].to(device), y.to(device))
-    return TaskData(train, val, val, problem.outputs)  # a family task is never reported on
+def _uncentred(task: TensorTask) -> TensorTask:
+    """Inputs from 0 to 1, as pixels over 255 are. Their mean makes one direction very sharp."""
+    x = task.data.train.x
+    if not x.is_floating_point() or task.trained:
+        return task
+    low, high = x[:64].flatten().quantile(x.new_tensor([0.01, 0.99]))
+    train, val = (
+        Examples((p.x - low) / (high - low), p.y) for p in (task.data.train, task.data.val)
+    )
+    data = dataclasses.replace(task.data, train=train, val=val, test=val)
+    return dataclasses.replace(task, data=data, name=f"{task.name}, uncentred")
 
 
-def pretrain(
-    rng: np.random.Generator, task: TensorTask, rate: float, new_head: float = 0.6
-) -> Callable[[], nn.Module]:
-    """Train a while, then keep the output layer or, as fine-tuning does, draw a new one."""
-    seed = int(rng.integers(2**31))
-    example = task.data.train.batch(torch.arange(2, device=task.device))[0]
-    model = accelerate(task.new_model(seed), example, weight_decay=False)
-    optimizer = task.new_optimizer([{"params": model.parameters()}])
-    with torch.enable_grad():
-        for step, batch in zip(range(task.steps), task.batches(seed), strict=False):
-            optimizer.param_groups[0]["lr"] = rate * warmup_and_decay(step, task.steps)
-            optimizer.zero_grad()
-            task.batch_loss(model, batch).backward()
-            optimizer.step()
-    weights = model.state_dict()
-    if rng.random() < new_head:
-        head = next(reversed(weights)).rpartition(".")[0] + "."
-        weights = {name: value for name, value in weights.items() if not name.startswith(head)}
-
-    def build() -> nn.Module:
-        model = task.build()
-        model.load_state_dict(weights, strict=False)
-        return model
-
-    return build
+def _table(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    kind = pick(rng, tables.pairs, tables.pairs, tables.bags, tables.bags, tables.masked_rows)
+    task = _recipe(_from_design(rng, kind(rng), device))
+    if kind is tables.masked_rows or rng.random() < 0.6:
+        return dataclasses.replace(task, optimizer=OptimizerSpec())
+    return task
 
 
-def _fine_tuning(
-    rng: np.random.Generator,
-    task: TensorTask,
-    problem: Problem,
-    rate: float,
-    noise: float,
-    shorten: Shorten,
-) -> TensorTask:
-    """With little data a high rate has much to destroy; with new data it has much to change."""
-    scarce, count = rng.random() < 0.5, len(task.data.train)
-    examples = math.ceil(log_uniform(rng, 0.1, 1.0) * min(1500, count // 3))
-    source = problem if rng.random() < (0.7 if scarce else 0.2) else problems.shifted(rng, problem)
+def _generative(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    """From scratch, or trained to the end and then moved on to slightly different data."""
+    denoises = rng.random() < 0.55
+    source, target = problems.denoising(rng) if denoises else problems.drifting(rng)
+    design = designs.mlp_for(rng, target, pick(rng, 64, 96, 128), pick(rng, 2, 3, 4))
+    task = _from_design(rng, design, device)
+    if rng.random() < 0.4:
+        return task
     earlier = dataclasses.replace(
         task,
-        data=task_data(rng, source, slice(examples if scarce else 0, None), 0.0, task.device),
+        data=task_data(rng, source, device),
         optimizer=OptimizerSpec(),
-        steps=round(log_uniform(rng, 150, 600)),
+        batch_size=64,
+        steps=round(log_uniform(rng, 500, 1500)),
     )
-    name = f"partly trained {task.name}"
-    task = dataclasses.replace(task, name=name, build=pretrain(rng, shorten(earlier), rate))
-    if not scarce:
-        return task
-    passes = log_uniform(rng, 1, 8)
-    return dataclasses.replace(
+    task = dataclasses.replace(
         task,
-        data=task_data(rng, problem, slice(examples), noise / 3, task.device),
-        steps=min(task.steps, max(SHORTEST, round(passes * examples / task.batch_size))),
+        name=f"well trained {task.name}",
+        build=pretrain(rng, earlier, 5e-3, new_head=0.0 if denoises else 0.3),
+        batch_size=pick(rng, 1, 2, 4, 8, 16, 32),
+        start_level=START_LEVEL,
+        trained=True,
     )
+    return fewer_examples(task, round(log_uniform(rng, 200, 50_000)))
 
 
-def draw_task(seed: int, device: torch.device, shorten: Shorten = lambda task: task) -> TensorTask:
-    """`shorten` is applied to the training that comes before a fine-tuning."""
-    rng = np.random.default_rng(seed)
-    design, optimizer = draw_design(rng), draw_optimizer(rng)
-    # Under normalisation the weights' scale moves the best rate without changing the function.
-    scale = log_uniform(rng, 0.2, 5.0) if design.normalised else log_uniform(rng, 0.6, 2.5)
-    head = pick(rng, 1.0, 1.0, 1.0, 1.0, 1.0, 2.0, 0.3, 0.01)
-    short = design.costly and rng.random() < 0.9
-    steps = round(log_uniform(rng, SHORTEST, 400 if short else LONGEST))
-    noise = pick(rng, 0.0, 0.0, 0.0, 0.0, 0.1, 0.3)
-    fresh = rng.random() < 0.6
-    cancelled = log_uniform(rng, 1, 5 if fresh else 30) * (rng.random() < (0.1 if fresh else 0.55))
-    task = TensorTask(
-        name=f"{design.name} on {design.problem.name}",
-        build=functools.partial(_scaled, design.build, scale, head, cancelled),
-        data=task_data(rng, design.problem, slice(None), noise, device),
-        optimizer=optimizer,
-        batch_size=design.batch_size,
+def _other_batch(rng: np.random.Generator, task: TensorTask) -> TensorTask:
+    normalises = any(isinstance(layer, _BatchNorm) for layer in task.new_model(0).modules())
+    size = pick(rng, 256, 512, 1024, *([4] if normalises else [1, 2, 4]))
+    return dataclasses.replace(task, batch_size=min(size, len(task.data.train)))
+
+
+def _trimmings(rng: np.random.Generator, task: TensorTask) -> dict[str, Any]:
+    drawn: dict[str, Any] = {}
+    build = task.build
+    if task.trained and rng.random() < 0.4:
+        adapted = functools.partial(changes.with_adapters, build, pick(rng, 2, 4, 8), 2.0)
+        build = pick(rng, adapted, adapted, functools.partial(changes.head_only, build))
+    if rng.random() < 0.25:
+        build = functools.partial(changes.with_dropout, build, pick(rng, 0.1, 0.1, 0.2, 0.4))
+    if build is not task.build:
+        drawn["build"] = build
+    if rng.random() < 0.25:
+        drawn["clip"] = pick(rng, 0.25, 1.0, 1.0, 1.0, 5.0)
+    if rng.random() < 0.06:
+        drawn["smoothing"] = 0.1
+    if rng.random() < 0.06:  # summed, not averaged; or one small term among others
+        drawn["loss_scale"] = pick(rng, task.batch_size, log_uniform(rng, 0.01, 1000))
+    if rng.random() < 0.03:
+        drawn["ramp"] = round(task.steps * rng.uniform(0.05, 0.3))
+    if rng.random() < 0.22:
+        name = pick(rng, *OPTIMIZERS)
+        flat = all(p.dim() < 3 for p in task.new_model(0).parameters())
+        if name != "muon" or flat:
+            drawn |= {"other_optimizer": name, "usual_level": OPTIMIZERS[name][1]}
+            drawn["start_level"] = START_LEVEL * log_uniform(rng, 0.5, 30)
+    return drawn
+
+
+def _real(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    design = pretrained.draw_pretrained(rng)
+    task, build, level = _from_design(rng, design, device), design.build, design.usual_level
+    if design.adaptable and rng.random() < 0.25:
+        build = functools.partial(changes.with_adapters, build, 8, 2.0, design.adaptable)
+        task, level = dataclasses.replace(task, name=f"adapters on {task.name}"), 3e-3
+    steps = round(log_uniform(rng, SHORTEST, 80 if design.costly else 160))
+    task = fewer_examples(task, math.ceil(steps * task.batch_size / log_uniform(rng, 1, 5)))
+    val = Examples(task.data.val.x[:256], task.data.val.y[:256])
+    return _recipe(
+        task,
+        build=build,
+        data=dataclasses.replace(task.data, val=val, test=val),
+        optimizer=OptimizerSpec("adamw", 0.01),
         steps=steps,
-        stacks_well=design.stacks_on_cpu or device.type == "cuda",
-        # Large models want rates far nearer to the scheduler's start than these small ones do.
-        start_level=START_LEVEL * log_uniform(rng, 0.5, 300 if optimizer.adaptive else 1000),
+        clip=pick(rng, 1.0, 1.0, None),
+        start_level=START_LEVEL * log_uniform(rng, 0.3, 2),
+        usual_level=level,
+        trained=True,
     )
-    if fresh:
-        return task
-    rate = 6e-3 * min(scale, 1.0) * (log_uniform(rng, 1, 6) if design.normalised else 1)
-    return _fine_tuning(rng, task, design.problem, rate, noise, shorten)
+
+
+def draw_task(seed: int, device: torch.device = _CPU, download: bool = False) -> TensorTask:
+    """With `download`, one seed in PRETRAINED_EVERY fine-tunes a real pretrained network."""
+    rng = np.random.default_rng([seed, 2])
+    habits = {"roles": bool(rng.random() < 0.5), "validations": VALIDATIONS * (rng.random() < 0.25)}
+    if download and seed % PRETRAINED_EVERY == 0:
+        return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
+    kinds = (draw_basic, _table, _generative)
+    task = kinds[rng.choice(len(kinds), p=[0.73, 0.11, 0.16])](rng, device)
+    if seed % UNCENTRED_EVERY == 0:
+        task = _uncentred(task)
+    if rng.random() < 0.12:
+        task = _other_batch(rng, task)
+    if drawn := _trimmings(rng, task):
+        task = _recipe(task, **drawn)
+    return dataclasses.replace(affordable(task), **habits)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,13 @@ TINY_BERT, E5, DISTILBERT = (
     "distilbert/distilbert-base-uncased",
 )
 DINO, RESNET50 = "facebook/dinov2-small", "timm/resnet50.a1_in1k"
-ATTENTION = "query value q_lin v_lin"  # where adapters usually go
+
+
+@dataclass
+class Pretrained(Design):
+    normalised: bool = False
+    usual_level: float = 3e-4
+    adaptable: str = "query value q_lin v_lin"  # words in the names of the layers that get adapters
 
 
 @functools.cache
@@ -79,11 +85,7 @@ def _colour_images(rng: np.random.Generator, side: int) -> Problem:
     return Problem(problem.name, x * (1 + 0.2 * problems.normal(rng, len(y), 3, 1, 1)), y, 10)
 
 
-def _design(name: str, problem: Problem, build: Callable[[], Any], batch_size: int) -> Design:
-    return Design(f"pretrained {name}", problem, build, batch_size, False, stacks_on_cpu=False)
-
-
-def _text(rng: np.random.Generator) -> Design:
+def _text(rng: np.random.Generator) -> Pretrained:
     name, depth = pick(rng, *[(TINY_BERT, 2)] * 3, (E5, 2), (E5, 3), (E5, 4), (DISTILBERT, 1))
     body, length = _first_layers(name, depth), pick(rng, 6, 8, 12)
     chosen = rng.permutation(len(_manuals()))[: rng.integers(3, 9)]
@@ -95,10 +97,11 @@ def _text(rng: np.random.Generator) -> Design:
     body.set_input_embeddings(nn.Embedding.from_pretrained(rows, freeze=False))
     build = functools.partial(_Classifier, body, len(pieces), pick(rng, None, 0.02))
     problem = Problem("manuals", x, y[order], len(pieces))
-    return _design(f"{name} to layer {depth}", problem, build, pick(rng, 8, 8, 16))
+    title = f"pretrained {name} to layer {depth}"
+    return Pretrained(title, problem, build, pick(rng, 8, 8, 16), costly=name != TINY_BERT)
 
 
-def _vision_transformer(rng: np.random.Generator) -> Design:
+def _vision_transformer(rng: np.random.Generator) -> Pretrained:
     body = _first_layers(DINO, depth := pick(rng, 2, 3))
     places = body.embeddings.position_embeddings  # the class token's, and a grid of 37 by 37
     kept = places.detach()[
@@ -106,10 +109,10 @@ def _vision_transformer(rng: np.random.Generator) -> Design:
     ]
     body.embeddings.position_embeddings = nn.Parameter(kept)
     build = functools.partial(_Classifier, body, 10, pick(rng, None, 0.02))
-    return _design(f"{DINO} to layer {depth}", _colour_images(rng, 28), build, 16)
+    return Pretrained(f"pretrained {DINO} to layer {depth}", _colour_images(rng, 28), build, 16)
 
 
-def _convnet(rng: np.random.Generator) -> Design:
+def _convnet(rng: np.random.Generator) -> Pretrained:
     import torchvision
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
@@ -125,8 +128,9 @@ def _convnet(rng: np.random.Generator) -> Design:
         head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128 << stages, 10)]
         return nn.Sequential(*copy.deepcopy(layers), *head).to(memory_format=torch.channels_last)
 
-    return _design(f"{RESNET50} to stage {stages}", _colour_images(rng, 16), build, 16)
+    title = f"pretrained {RESNET50} to stage {stages}"
+    return Pretrained(title, _colour_images(rng, 16), build, 16, usual_level=2e-3, adaptable="")
 
 
-def draw_pretrained(rng: np.random.Generator) -> Design:
+def draw_pretrained(rng: np.random.Generator) -> Pretrained:
     return pick(rng, _text, _text, _text, _text, _vision_transformer, _convnet)(rng)

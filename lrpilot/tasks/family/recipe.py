@@ -1,6 +1,5 @@
 """A family task with the trimmings of a real recipe, which the stacked trainees do not take."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lrpilot.tasks.base import OptimizerTraits
 from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
 
@@ -71,19 +69,13 @@ class Recipe(TensorTask):
         name = self.other_optimizer or self.optimizer.name
         return f"{self.name}, {name}, {self.steps} steps of {self.batch_size}"
 
-    @property
-    def traits(self) -> OptimizerTraits:
-        return self.measured_traits if self.other_optimizer else super().traits
-
     def new_optimizer(self, groups: Groups) -> Optimizer:
-        if not self.roles:
-            groups = [{"params": [p for group in groups for p in group["params"]]}]
         if self.other_optimizer:
             return OPTIMIZERS[self.other_optimizer][0](groups)
         return super().new_optimizer(groups)
 
     def batches(self, seed: int) -> Iterator[Any]:
-        for step, batch in zip(itertools.count(1), super().batches(seed)):
+        for step, batch in enumerate(super().batches(seed), 1):
             yield *batch, self.loss_scale * min(1.0, step / (self.ramp or 1))
 
     def batch_loss(self, model: nn.Module, batch: Any) -> Tensor:

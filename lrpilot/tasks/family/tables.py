@@ -44,7 +44,7 @@ def _design(
 ) -> Design:
     sizes = (rows, pick(rng, 8, 16, 32), pick(rng, 0.02, 0.1, 0.1, 1.0), pair, pick(rng, 0, 32, 64))
     build = functools.partial(_network, *sizes, problem.outputs)
-    return Design(f"table of {rows} rows", problem, build, batch, False, stacks_on_cpu=False)
+    return Design(f"table of {rows} rows", problem, build, batch, False, stacks=False)
 
 
 def pairs(rng: np.random.Generator) -> Design:

@@ -1,6 +1,5 @@
-"""A trainee on the user's own task: their model, batches, loss and optimizer, as they are."""
+"""A trainee on any task: its model, batches, loss and optimizer, as they are."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,12 +10,13 @@ from torch import Tensor
 
 from lrpilot.control.controls import Controls
 from lrpilot.tasks.base import BaseTask
-from lrpilot.trainees.base import Evaluation, Trainees
+from lrpilot.tasks.tensors import Evaluation
+from lrpilot.trainees.base import LoneTrainee
 from lrpilot.watch.groups import GroupWriter
 from lrpilot.watch.probe import probe_groups
 
 
-class OwnTrainee(Trainees):
+class PlainTrainee(LoneTrainee):
     def __init__(self, task: BaseTask, seed: int) -> None:
         super().__init__(task, [seed], graph=False)
         self.reset(0, seed)
@@ -31,46 +31,27 @@ class OwnTrainee(Trainees):
     def close(self) -> None:
         self.stream = iter(())  # a DataLoader's workers end with its iterator
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        with super()._running(), self.randomness.active():
-            yield
-
     def _batches(self, lengths: Sequence[int]) -> Iterator[Any]:
         return itertools.islice(self.stream, lengths[0])
 
     def _step(self, batch: Any, controls: Sequence[Controls]) -> Tensor:
         self.writer.write(controls[0])
-        loss = self.task.batch_loss(self.model, batch)
-        self.model.zero_grad()
-        self.task.backward(self.model, loss)
+        loss = self.task.compute_gradients(self.model, batch)
         if self.sampling:  # now, because some optimizers overwrite them
             self.gradients = self.probe.gradients()
         with self.task.blaming("optimizer.step()"):
             self.optimizer.step()
-        return loss.detach()
+        return loss
 
     def score(self, part: str) -> Evaluation:
-        with super()._running():
+        with self._running():
             score = self.task.score(self.model, part)
-        values = [score.loss, math.nan if score.accuracy is None else score.accuracy]
-        loss, accuracy, objective = torch.tensor([*values, score.objective]).to(self.device)[
-            :, None
-        ]
-        metric = None if score.metric is None else objective
-        return Evaluation(loss, accuracy, torch.cat(score.outputs).float()[None], metric)
-
-    def state_dict(self, row: int = 0) -> dict[str, Tensor]:
-        return self.model.state_dict()
+        accuracy = math.nan if score.accuracy is None else score.accuracy
+        values = torch.tensor([[score.loss], [accuracy], [score.objective]], device=self.device)
+        return Evaluation(values[0], values[1], torch.cat(score.outputs).float()[None], values[2])
 
     def output_weight(self) -> Tensor:
         return self.probe.tensors[self.plan.output_row].detach().float().reshape(1, -1)
 
-    def _weights(self) -> Tensor:
-        return self.probe.weights()[None]
-
     def _gradients(self) -> Tensor:
         return self.gradients[None]
-
-    def _all_gradients(self, row: int) -> list[Tensor | None]:
-        return [p.grad for p in self.model.parameters()]
