@@ -72,6 +72,7 @@ class _Wandb:
         directory.mkdir(parents=True, exist_ok=True)
         settings: dict[str, Any] = {
             "console": "off",
+            "x_disable_meta": True,  # the command line, which may hold a secret
             "login_timeout": WANDB_PATIENCE,
             "init_timeout": WANDB_PATIENCE,
         }

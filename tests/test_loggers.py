@@ -106,8 +106,11 @@ def test_a_resumed_run_continues_the_curve_from_its_checkpoint(tmp_path):
     assert read_events(tmp_path)["episode/reward"] == [(10, 1.0), (20, 1.0), (25, 2.0)]
 
 
-def test_an_offline_wandb_run_holds_the_same_numbers(tmp_path, offline_wandb):
+def test_an_offline_wandb_run_holds_the_same_numbers(tmp_path, monkeypatch, offline_wandb):
+    monkeypatch.setattr(sys, "argv", ["main.py", "--env-kwargs", "token=s3cr3t"])
     assert run(tmp_path, RECORDS, tensorboard=False, wandb=True) == []
+    files = [path for path in tmp_path.glob("wandb/offline-run-*/**/*") if path.is_file()]
+    assert not [path for path in files if b"s3cr3t" in path.read_bytes()]
     records = read_wandb(tmp_path)
     rows = [as_dict(each.history.item) for each in records if each.HasField("history")]
     assert {key for row in rows for key in row if "/" in key} == TAGS
