@@ -5,6 +5,7 @@ The run has a process of its own. So it may take signals, start processes and im
 """
 
 import dataclasses
+import difflib
 import inspect
 import os
 import pickle
@@ -97,10 +98,20 @@ def _read(settings: dict[str, Any]) -> dict[str, Any]:
     """By way of the command line, so that both accept the same."""
     if isinstance(pairs := settings.get("env_kwargs"), dict):
         settings["env_kwargs"] = [f"{key}={value!r}" for key, value in pairs.items()] or None
-    off = {name for name in _SWITCHES if not settings.get(name)}
-    wanted = {key: value for key, value in settings.items() if not (value is None or key in off)}
-    given, problems = FlagParser("", *GROUPS).read(as_words(wanted))
-    refuse(problems)
+    wanted, problems = {}, []
+    for name, value in settings.items():
+        if name not in _FIELDS:
+            close = difflib.get_close_matches(name, _FIELDS, n=1)
+            cure = f"Did you mean {close[0]}?" if close else "See --help."
+            problems.append(f"{name} is not a setting. {cure}")
+        elif value is None or (name in _SWITCHES and value is False):
+            continue
+        elif isinstance(value, bool) or _FIELDS[name].type not in (bool, bool | None):
+            wanted[name] = value
+        else:
+            problems.append(f"{name} is {value!r}; it must be True or False.")
+    given, unread = FlagParser("", *GROUPS).read(as_words(wanted))
+    refuse(problems + unread)
     return given
 
 
@@ -111,10 +122,9 @@ def _in_keywords(message: str) -> str:
         name = flag[1].replace("-", "_")
         return "`lrpilot train --help`" if name == "help" else name + "=True" * (name in _SWITCHES)
 
-    lines = message.replace("is not a flag", "is not a setting").split("\n")
     return "\n".join(
         line if re.match(r"  \w", line) else re.sub(r"(?<![\w-])--([a-z][\w-]*)", keyword, line)
-        for line in lines
+        for line in message.split("\n")
     )
 
 
@@ -146,10 +156,7 @@ class _PackedTask:
         # The task may refer to a `model` or a `utils` of the user's own.
         sys.path[:] = self.import_path
         for name in TRAINER_MODULES:
-            if (
-                Path(getattr(sys.modules.get(name), "__file__", None) or "").parent
-                == TRAINER_FOLDER
-            ):
+            if getattr(sys.modules.get(name), "__file__", "") == str(TRAINER_FOLDER / f"{name}.py"):
                 del sys.modules[name]
         task = pickle.loads(self.file.read_bytes())
         if not callable(task):
@@ -225,7 +232,8 @@ def _show_next(pipe: Connection, bar: tqdm) -> dict[str, Any] | None:
         bar.write(_in_keywords(content))
     elif kind == "show":
         bar.set_description_str(content[0], refresh=False)
-        bar.update(max(content[1] - bar.n, 0))
+        # The share is an estimate: it can fall back, be unknown, or run out before the work does.
+        bar.update(min(content[1] or bar.n, 0.99) - bar.n)
     return content if kind == "end" else None
 
 
@@ -247,7 +255,7 @@ class _Relay(StatusLine):
         self.send("say", message)
 
     def show(self, parts: Sequence[tuple[str, str | None]], share: float | None = None) -> None:
-        self.send("show", (" | ".join(text for text, _ in parts), share or 0.0))
+        self.send("show", (" | ".join(text for text, _ in parts), share))
 
 
 def serve() -> None:

@@ -95,6 +95,8 @@ def test_a_plain_script_fits_twice_for_its_metric_and_is_left_as_it_was(folder):
     ("settings", "message"),
     [
         ({"max_episode": 3}, "max_episode is not a setting. Did you mean max_episodes"),
+        ({"help": True}, "help is not a setting. See `lrpilot train --help`"),
+        ({"overwrite": "no"}, "overwrite is 'no'; it must be True or False"),
         ({"workers": 1.5}, "workers is '1.5'; it must be a whole number"),
         ({"workers": 0, "gamma": 2}, "2 problems:\n  - gamma is 2.*\n  - workers is 0"),
         ({"load": True}, "Cannot read the checkpoint"),
