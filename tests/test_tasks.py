@@ -19,6 +19,7 @@ from lrpilot.control.driver import replay
 from lrpilot.envs import DISCRETE, PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.errors import UserError
+from lrpilot.tasks.fingerprint import fingerprint
 
 KINDS = ["regression", "nesterov", "negative", "with_workers", "streams", "hugging_face"]
 
@@ -78,6 +79,17 @@ def test_the_held_out_loss_is_a_mean_over_examples():
     assert loss == pytest.approx((model.eval()(x) - y).square().mean().item())
 
 
+def test_the_users_roles_reach_the_trainee_and_the_fingerprint():
+    env = gymnasium.make(PILOT, task=own_tasks.overruled, controls="all")
+    env.reset(seed=0)
+    trainee = env.unwrapped.batch.trainee_rows[0][0]
+    (heads,) = [g["params"] for g in trainee.optimizer.param_groups if g["role"] == "output"]
+    assert set(heads) == {trainee.model[4].weight, trainee.model[6].weight}
+    tasks = [changed(roles={f"{layer}.bias": "gain"}) for layer in (0, 4, 0)]
+    first, other, again = (fingerprint(task, 0) for task in tasks)
+    assert first == again != other
+
+
 def late_start():
     """Its loss is switched on at the eighth step."""
 
@@ -105,6 +117,7 @@ def wide_layers():
     [
         ({"task": "own_tasks:regression"}, "decision"),
         ({"task": "own_tasks:nesterov"}, "decision"),
+        ({"task": "own_tasks:overruled"}, "decision"),
         ({"task": "test_tasks:late_start"}, "wait"),
         ({"task": "test_tasks:overfits"}, "ceiling"),
         ({"architecture": "mlp", "steps": 40, "val_size": 100}, "decision"),
@@ -163,6 +176,7 @@ SHARED = network()
         ({"val": [(torch.ones(2, 3), torch.ones(2, 1))]}, "on held-out data fails at own_tasks"),
         ({"metric": lambda model, batch: {"accuracy": 1}}, "returned a dict. Return one number"),
         ({"metric": lambda model, batch: batch[7]}, r"metric\(model, batch\) fails at test_tasks"),
+        ({"roles": {"absent": "output"}}, "param_groups.*absent"),
         ({"maximize": True}, "maximize is for a metric"),
         ({"steps": 0, "clip": -1}, "(?s)steps is 0.*clip is -1"),
     ],

@@ -1,5 +1,6 @@
 """Users' files, and the habits of the code in them."""
 
+import argparse
 import itertools
 import multiprocessing
 import pickle
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDat
 
 from lrpilot.envs import PILOT
 from lrpilot.errors import UserError
+from lrpilot.tasks import sources
 from lrpilot.tasks.blame import is_users_file
 from lrpilot.tasks.user_code import load_function, trainer_modules_kept, users_source
 
@@ -97,6 +99,20 @@ def test_a_script_gets_one_message(spec, text, message, write, monkeypatch, caps
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("part", ["model", "optimizer", "loss", "train", "val"])
+def test_no_part_of_a_task_ends_the_process(part):
+    with pytest.raises(UserError, match=rf"{part}.* at test_user_code.py:\d+"):
+        gymnasium.make(PILOT, task=changed(**{part: lambda *given: sys.exit(0)}))
+
+
+def test_a_model_that_reads_the_command_line_gets_the_cure(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["main.py", "--task", "job:mine"])
+    task = changed(model=lambda: argparse.ArgumentParser().parse_args())
+    with pytest.raises(UserError, match=r"model\(\): it reads.*parse_args\(\[\]\)"):
+        gymnasium.make(PILOT, task=task)
+    assert not capsys.readouterr().err
+
+
 def final_loss(env, seed):
     env.reset(seed=seed)
     return env.step(np.zeros(1))[4]["val_loss"]
@@ -130,6 +146,7 @@ def pretrained():
         {"model": lambda: (np.random.seed(0), drawn_by(np.random.rand))[1]},
         {"model": lambda: (random.seed(0), drawn_by(random.random))[1]},
         {"model": pretrained, "train": seeded_batches},  # only the dropout can differ
+        {"model": pretrained, "optimizer": lambda g: (manual_seed(0), torch.optim.Adam(g))[1]},
         {"loss": lambda model, batch: (torch.manual_seed(0), mse(model, batch))[1]},
     ],
 )
@@ -163,6 +180,14 @@ def test_a_finite_stream_is_scored_whole_and_an_endless_one_says_so():
     assert endless.score(network(), "test").loss == pytest.approx(0.1)
     assert not finite.notes
     assert "val does not seem to end, so its first 200 batches" in endless.notes[0]
+
+
+@pytest.mark.parametrize("opened", [list, iter, lambda batches: DataLoader(batches, None)])
+def test_a_function_that_returns_a_length_is_scored_whole_however_long(opened, monkeypatch):
+    monkeypatch.setattr(sources, "_MOST_BATCHES", 10)
+    monkeypatch.setattr(sources, "_MOST_EXAMPLES", 10)
+    task = changed(val=lambda: opened(list(torch.arange(401.0).split(1))), loss=value_of)
+    assert task.score(network(), "val").loss == 200
 
 
 ROWS = torch.arange(20.0)

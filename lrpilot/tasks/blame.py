@@ -29,7 +29,7 @@ def place_of(error: BaseException) -> str:
     return own[-1] if own else ""
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     *before, last = _FRAME.split(str(error))
     return last.strip() if before else f"{type(error).__name__}: {error}"
 
@@ -40,5 +40,5 @@ def blamed_on(what: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{what}: {error}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{what} fails{place_of(error)}: {_cause(error)}") from error

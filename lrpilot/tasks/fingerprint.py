@@ -34,8 +34,9 @@ def digest(values: Iterable[Any]) -> str:
 
 
 def fingerprint(task: BaseTask, seed: int) -> str:
-    """Of the data, the first weights, the optimizer, and the user's code that has been imported."""
+    """Of the data, the first weights, the optimizer's groups, and the user's imported code."""
     model = task.new_model(seed)
     optimizer = task.optimizer_for(model)
-    made = (model.state_dict(), repr(optimizer), task.device.type, users_source())
+    groups = [group["params"] for group in optimizer.param_groups]
+    made = (model.state_dict(), groups, repr(optimizer), task.device.type, users_source())
     return digest([digest(task.content(seed)), made])

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
@@ -21,6 +21,8 @@ from lrpilot.tasks.base import VALIDATIONS, BaseTask, Score, evaluating
 from lrpilot.tasks.blame import blamed_on
 from lrpilot.tasks.randomness import PrivateRandomness, own_stream_once_seeded, seeds_varied
 from lrpilot.tasks.sources import Batches
+from lrpilot.tasks.user_code import running_users_code
+from lrpilot.watch.roles import param_groups
 
 STREAM_BATCHES = 200  # that score a held-out stream without an end
 _FORMS = {
@@ -49,6 +51,7 @@ class Task(BaseTask):
         maximize: whether a higher metric is better.
         validations: how often in a run the controller is told the validation loss, as by
             `PilotLR.observe_validation`. 0 is for a loop that never does.
+        roles, example: as `param_groups` takes them. Give the same in the loop that you deploy to.
     """
 
     model: Callable[[], nn.Module]
@@ -64,6 +67,8 @@ class Task(BaseTask):
     metric: Callable[[nn.Module, Any], Tensor | float] | None = None
     maximize: bool = False
     validations: int = VALIDATIONS
+    roles: Mapping[str, str] | None = None
+    example: Any = field(default=None, repr=False)
     place: torch.device = field(default=torch.device("cpu"), repr=False)  # lrpilot sets it
 
     def __post_init__(self) -> None:
@@ -126,6 +131,9 @@ class Task(BaseTask):
     def blaming(self, part: str) -> contextlib.AbstractContextManager[None]:
         return blamed_on(f"{self.name or 'Task'}: {part}")
 
+    def _setting_up(self, part: str) -> contextlib.AbstractContextManager[None]:
+        return running_users_code(f"{self.name or 'Task'}: {part}")
+
     def with_test(self) -> Self:
         if self.test is not None:
             return self
@@ -137,15 +145,20 @@ class Task(BaseTask):
         return PrivateRandomness(self.device, seed, sources.generators_of(self._sources.values()))
 
     def new_model(self, seed: int) -> nn.Module:
-        with self.randomness(seed).active(), seeds_varied(seed), self.blaming("model()"):
+        with self.randomness(seed).active(), seeds_varied(seed), self._setting_up("model()"):
             model = self.model()
             if not isinstance(model, nn.Module):
                 raise UserError(f"it returned {type(model).__name__}. Return a torch.nn.Module.")
             # `from_pretrained` returns a model in eval mode.
             return (model if model.training else model.train()).to(self.device)
 
+    def groups_of(self, model: nn.Module) -> list[dict[str, Any]]:
+        with self.blaming("param_groups(model)"):
+            example = sources.to_device(self.example, self.device)
+            return param_groups(model, example=example, roles=self.roles)
+
     def new_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
-        with self.blaming("optimizer(groups)"):
+        with self.randomness(0).active(), self._setting_up("optimizer(groups)"):
             optimizer = self.optimizer(groups)
             if not isinstance(optimizer, Optimizer):
                 kind = type(optimizer).__name__

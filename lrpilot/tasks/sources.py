@@ -1,8 +1,8 @@
 """Reads the user's batches: a DataLoader, a list, or a function that returns an iterator."""
 
-import contextlib
 import copy
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -71,8 +71,8 @@ def passes(source: Batches) -> Iterator[Iterator[Any]]:
 
 
 def ends(source: Batches) -> bool:
-    with contextlib.suppress(TypeError):
-        return len(source) >= 0  # type: ignore[arg-type]
+    if operator.length_hint(source if isinstance(source, Iterable) else source(), -1) >= 0:
+        return True
     examples = itertools.accumulate(max(1, size_of(batch)) for batch in next(passes(source)))
     late = itertools.islice(examples, _MOST_BATCHES, None)
     return not any(count > _MOST_EXAMPLES for count in late)

@@ -39,15 +39,15 @@ class _ReadsFlags(SystemExit):
 def running_users_code(what: str) -> Iterator[None]:
     """For code that may have been written as a script, and so reads our flags or exits."""
     before = set(sys.modules)
-    try:
-        refusal = mock.patch.object(argparse.ArgumentParser, "error", side_effect=_ReadsFlags)
-        with refusal, blamed_on(what):
+    refusal = mock.patch.object(argparse.ArgumentParser, "error", side_effect=_ReadsFlags)
+    with refusal, blamed_on(what):
+        try:
             yield
-    except SystemExit as stop:
-        deed, cure = "exits", 'Move that under `if __name__ == "__main__":`'
-        if isinstance(stop, _ReadsFlags):
-            deed, cure = "reads lrpilot's command line", f"{cure}, or write parse_args([])"
-        raise UserError(f"{what} {deed}{place_of(stop)}. {cure}.") from stop
+        except SystemExit as stop:
+            deed, cure = "exits", 'Move that under `if __name__ == "__main__":`'
+            if isinstance(stop, _ReadsFlags):
+                deed, cure = "reads lrpilot's command line", f"{cure}, or write parse_args([])"
+            raise UserError(f"it {deed}{place_of(stop)}. {cure}.") from stop
     _imported.update(set(sys.modules) - before)
 
 
