@@ -20,22 +20,19 @@ from lrpilot.commands.compare.entrants import REFERENCE, Controller, Entrant
 from lrpilot.commands.compare.runner import Race, tested_task
 from lrpilot.commands.compare.settings import Job
 from lrpilot.commands.compare.summary import summarise
-from lrpilot.control.all_controls import REACH
-from lrpilot.control.controls import ROLES, Controls
-from lrpilot.control.rules import warmup_and_decay
+from lrpilot.control.controls import CONTROLS, ROLES, Controls
+from lrpilot.control.timetable import warmup_and_decay
 from lrpilot.intervals import paired_ratio
 from lrpilot.plotting import ACCENT, PALETTE, new_figure, render
 from lrpilot.run.jobs import Store
 from lrpilot.run.machine import cores
 from lrpilot.tasks.fingerprint import digest, fingerprint
 from lrpilot.watch.groups import GroupWriter
-from lrpilot.watch.roles import param_groups
 
 VARIANTS = {
     "a3c": "",
     "ppo": "--algo ppo",
     "scratch": "--from-scratch",
-    "fresh-noise": "--noise fresh",
     "level-only": "--explore level",
     "no-shape": "--explore level roles momentum",
     "no-roles": "--explore level shape momentum",
@@ -63,7 +60,7 @@ def constant_run(job, values, seed, part="test"):
     """Warm-up and linear decay, with every control held at one value."""
     task = tested_task(job)
     model = task.new_model(seed)
-    optimizer = task.new_optimizer(param_groups(model))
+    optimizer = task.optimizer_for(model)
     for group in optimizer.param_groups if "decay" in values else ():
         group["weight_decay"] = values["decay"]
     writer, factors = GroupWriter(optimizer), tuple(values.get(role, 1.0) for role in ROLES)
@@ -71,8 +68,7 @@ def constant_run(job, values, seed, part="test"):
         for step, batch in enumerate(itertools.islice(task.batches(seed), task.steps)):
             rate = values["level"] * warmup_and_decay(step, task.steps)
             writer.write(Controls(rate, factors, task.traits.momentum ** (1 / values["memory"])))
-            model.zero_grad()
-            task.backward(model, task.batch_loss(model, batch))
+            task.compute_gradients(model, batch)
             optimizer.step()
     loss = task.score(model, part).loss
     return {"test_loss": loss if math.isfinite(loss) else None}
@@ -83,7 +79,7 @@ def search(job, trials, reach):
     import optuna
 
     task, best = tested_task(job), []
-    names = [group["role"] for group in param_groups(task.new_model(0))] + ["memory"]
+    names = [group["role"] for group in task.groups_of(task.new_model(0))] + ["memory"]
 
     def objective(trial):
         values = {
@@ -184,7 +180,8 @@ def main():
     parser.add_argument("--marks", nargs="+", type=int, default=[32, 96, 200], help="episodes")
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--guess", type=float, default=8e-3, help="the rate that a sweep starts at")
-    help = f"search each factor within e^X either way; the controller's bound is {REACH}"
+    span = CONTROLS["input"].span
+    help = f"search each factor within e^X either way; the controller's bound is {span}"
     parser.add_argument("--tpe", nargs="*", type=float, default=[], metavar="X", help=help)
     help = "weight decays to try at the sweep's best rate"
     parser.add_argument("--decays", nargs="*", type=float, default=[], help=help)
