@@ -1,10 +1,8 @@
 """PyTorch's own Adam and RMSprop, on state that all workers share."""
 
-from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 
@@ -39,18 +37,6 @@ class _SharedState(Optimizer):
 
 
 class SharedAdam(_SharedState, torch.optim.Adam):
-    def __init__(
-        self,
-        params: Iterable[Tensor],
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        amsgrad: bool = False,
-        **extra: Any,
-    ) -> None:
-        torch.optim.Adam.__init__(self, params, lr, betas, eps, weight_decay, amsgrad, **extra)
-
     def _buffers(self, group: dict[str, Any]) -> list[str]:
         return ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
 

@@ -68,6 +68,8 @@ def train(
             if rollout is None or not rollout.valid.any():
                 continue
             reporter.count("steps", int(rollout.valid.sum()))
+            if args.rew_clip:
+                rollout.rewards.clamp_(-args.rew_clip, args.rew_clip)
             set_rates(args, optimizer, reporter.progress)
             update(worker, rollout)
             observations = player.take_observations()
@@ -92,7 +94,7 @@ def start_rollouts(worker: Worker, player: Agent) -> Callable[[], Rollout | None
 def update_on_rollout(worker: Worker, rollout: Rollout) -> None:
     """A stretch of any episodes, against the critic, whose unit is the returns' spread."""
     args, model, ends = worker.args, worker.model, (rollout.terminated, rollout.truncated)
-    replay, rewards = model(rollout), clipped_rewards(args, rollout)
+    replay, rewards = model(rollout), rollout.rewards
     mean, std = (moment.item() for moment in model.returns.moments())
     values, gamma = mean + std * replay.values.detach(), discount_for(args, model.actor.discrete)
     if args.gae:
@@ -129,7 +131,7 @@ def update_on_held(worker: Worker, rollout: Rollout) -> None:
     args = worker.args
     again = functools.partial(replay_held, worker.model, spreads(args.explore), args.family)
     replay = again(rollout)
-    advantages = episode_advantages(clipped_rewards(args, rollout), rollout.valid)
+    advantages = episode_advantages(rollout.rewards, rollout.valid)
     targets = against_group(args, rollout, replay)[1]
     descend(worker, rollout, replay, again, advantages, targets, whole_group=True)
 
@@ -141,17 +143,10 @@ LEARNERS = {
 }
 
 
-def clipped_rewards(args: Settings, rollout: Rollout) -> Tensor:
-    return (
-        rollout.rewards.clamp(-args.rew_clip, args.rew_clip) if args.rew_clip else rollout.rewards
-    )
-
-
 def against_group(args: Settings, rollout: Rollout, replay: Replay) -> tuple[Tensor, Tensor]:
     """Advantages, and the critic's targets. Both are [T, N], in units of the group's spread."""
-    rewards, values = clipped_rewards(args, rollout), replay.values.detach()
-    gamma, tau = discount_for(args, discrete=False), args.tau if args.gae else 1.0
-    advantages = group_advantages(rewards, values, rollout.valid, gamma, tau)
+    values, tau = replay.values.detach(), args.tau if args.gae else 1.0
+    advantages = group_advantages(rollout.rewards, values, rollout.valid, args.gamma, tau)
     return advantages, values[:-1] + advantages
 
 

@@ -16,7 +16,7 @@ from lrpilot.control.controls import ACTIONS, ROLES, Controls
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play
-from lrpilot.rl.held_noise import PARTS, HeldNoise, held_log_probs, in_effect, spreads
+from lrpilot.rl.held_noise import HeldNoise, held_log_probs, in_effect, spreads
 from lrpilot.rl.returns import episode_advantages, group_advantages
 from lrpilot.run.options import EXPLORED
 from lrpilot.run.settings import env_keywords
@@ -145,7 +145,6 @@ def test_a_controller_of_the_level_keeps_its_skill_when_it_gains_all_controls():
 def test_held_noise_is_mirrored_held_and_recovered():
     args = settings(task=changed(), controls="all", max_steps=8)
     model, std, rng = build_model(args), spreads(EXPLORED), np.random.default_rng(0)
-    assert set(PARTS) == set(EXPLORED)
     player = Agent(
         model.actor, create_vector_env(PILOT, args, 1, "cpu", True), rng, held=HeldNoise(std, rng)
     )

@@ -1,6 +1,7 @@
 """Returns and losses against their literal formulas, and rollouts against what really happened."""
 
 import math
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -94,8 +95,18 @@ def test_replay_gives_the_outputs_that_were_acted_on(kind):
     assert sum(episode["reward"] for episode in episodes) + player.returns.sum() == steps
 
 
-def test_a_time_limit_bootstraps_and_rewards_are_clipped(monkeypatch):
-    args = settings(env="Pendulum-v1", gamma=0.5, rew_clip=0.01)
+def test_the_update_gets_clipped_rewards_and_the_record_the_real_ones(monkeypatch):
+    args, rewards = settings(env="Pendulum-v1", rew_clip=0.01, max_episodes=1), []
+    monkeypatch.setattr("train.descend", lambda _, rollout, *rest: rewards.append(rollout.rewards))
+    model, reporter, records = build_model(args), Reporter(SharedProgress(args)), []
+    reporter.pipe = SimpleNamespace(send=records.extend)
+    train(0, args, model, build_optimizers(args, model)[0], reporter)
+    assert float(torch.cat(rewards).min()) == pytest.approx(-0.01)
+    assert records[0]["reward"] < -100
+
+
+def test_a_time_limit_bootstraps(monkeypatch):
+    args = settings(env="Pendulum-v1", gamma=0.5)
     model = build_model(args)
     player = Agent(model.actor, create_vector_env(args.env, args, 1), np.random.default_rng(0))
     player.reset([0])
@@ -106,7 +117,7 @@ def test_a_time_limit_bootstraps_and_rewards_are_clipped(monkeypatch):
     targets = []
     monkeypatch.setattr("train.descend", lambda *arguments: targets.append(arguments[-1]))
     update_on_rollout(Worker(args, model, model, None, Reporter(None), None), rollout)
-    assert float(targets[0][199]) == pytest.approx(-0.01 + 0.5 * 200, rel=1e-6)
+    assert float(targets[0][199]) == pytest.approx(float(rollout.rewards[199]) + 0.5 * 200)
 
 
 def test_the_noise_floor_and_the_bounds():

@@ -14,7 +14,6 @@ from torch import Tensor
 from lrpilot.control.controls import ACTIONS, CONTROLS
 from lrpilot.control.features import ALL_FEATURES, SHAPES
 
-PARTS = tuple({part: None for control in CONTROLS.values() for part in control.noise})
 _RIDGE = 1e-3  # an episode that ends at once shows too little of the shapes to tell them apart
 
 

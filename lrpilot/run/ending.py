@@ -41,8 +41,8 @@ class Ending:
         if args.env not in ENV_IDS or not (pace := self.progress.pace):
             return args.verdict_seeds or verdict.FEWEST_SEEDS, 0.0
         alone = pace / math.sqrt(args.num_envs)  # an episode gains from company, but is not free
-        by_time = (args.max_time or math.inf) * args.workers / alone
-        if (episodes := min(by_time, args.max_episodes or math.inf)) == math.inf:
+        by_time = self.progress.max_seconds * args.workers / alone
+        if (episodes := min(by_time, self.progress.max_episodes)) == math.inf:
             episodes = self.progress.spent()["episodes"]
         seeds = args.verdict_seeds or verdict.seeds_for(episodes)
         tests = args.test_episodes * (1 + (args.load and self.progress.best_score is None))
@@ -74,7 +74,7 @@ class Ending:
 
     def _contest(self, children: Children, tend: Tend) -> None:
         args, (seeds, seconds), now = self.args, self.plan(), time.monotonic()
-        limit = now + (args.max_time or math.inf) - self.progress.spent()["seconds"] - 1
+        limit = now + self.progress.max_seconds - self.progress.spent()["seconds"] - 1
         with JobPool(self.judges) as pool:
             contest = verdict.Contest(args, pool, checkpoint.actor_of(self.start), seeds)
             self._final_test(children, tend, end := now + seconds - _SLACK_SECONDS)
@@ -94,6 +94,6 @@ class Ending:
     def _conclude(self, record: dict[str, Any]) -> None:
         self.verdict = record
         if self.args.env in ENV_IDS:
-            self.journal.write([self.progress.stamp("verdict", record)])
+            self.journal.record("verdict", **record)
         else:
             self.journal.say(record["message"], "yellow")

@@ -3,7 +3,6 @@
 A stored file never chooses code to run, and never reaches the network: the user names those.
 """
 
-import dataclasses
 import json
 import shlex
 from collections.abc import Mapping
@@ -21,12 +20,7 @@ from lrpilot.run.settings import Settings
 from lrpilot.tasks.options import CLASSIFIER_OPTIONS
 
 FROM_PYTHON = " (given to lrpilot.fit)"  # ends the stored name of a task that no file holds
-_INHERITED = {
-    "env",
-    *OTHER_KEYWORDS,
-    *ENV_KEYWORDS,
-    *(f.name for f in dataclasses.fields(Learning)),
-}
+_INHERITED = {"env", *OTHER_KEYWORDS, *ENV_KEYWORDS, *vars(Learning())} - {"download"}
 # Stored settings that a given flag would lose to, or that were only defaults of what it changes.
 _DISPLACED = {
     **dict.fromkeys(CLASSIFIER_OPTIONS, ("family",)),
@@ -46,7 +40,7 @@ def inherited(
 ) -> dict[str, Any]:
     """`source` is the checkpoint's file."""
     earlier = state["settings"]
-    stored = {key: earlier[key] for key in earlier if key in _INHERITED - {"download"}}
+    stored = {key: earlier[key] for key in earlier if key in _INHERITED}
     if source is not None:
         stored |= _places(source, stored)
     for key, value in given.items():

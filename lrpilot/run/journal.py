@@ -1,6 +1,5 @@
 """The one writer of the log, the metrics file, the loggers and the terminal."""
 
-import contextlib
 import json
 import math
 import time
@@ -55,6 +54,9 @@ class Journal:
             return scrubbed(value, self.args.env_kwargs or ())
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
+    def record(self, kind: str, **values: Any) -> None:
+        self.write([self.progress.stamp(kind, values)])
+
     def write(self, records: list[dict[str, Any]]) -> None:
         lines = (json.dumps(self._recorded(record)) + "\n" for record in records)
         self._append(self.args.metrics_path, "".join(lines))
@@ -83,13 +85,9 @@ class Journal:
         if not record.get("diverged"):
             self.last_objective = record.get("objective")
             return
-        self.diverged += 1
-        if (
-            self.diverged.bit_count() == 1
-            and self.diverged > 1
-            and 4 * self.diverged > self.episodes
-        ):
-            self.say(f"{self.diverged} of {self.episodes} episodes diverged. {DIVERGING}", "red")
+        self.diverged = count = self.diverged + 1
+        if count > 1 and count.bit_count() == 1 and 4 * count > self.episodes:
+            self.say(f"{count} of {self.episodes} episodes diverged. {DIVERGING}", "red")
 
     def _append(self, path: Path, text: str) -> None:
         if not (self.writes and text):
@@ -104,33 +102,21 @@ class Journal:
 
     def show_progress(self, stage: str | None = None, left: float | None = None) -> None:
         """`stage` names what follows the training. `left` counts to the command's end."""
-        progress, spent = self.progress, self.progress.spent()
-        under_way = progress.under_way[:-1].mean()
-        count = (
-            f"{progress.totals()['episodes']} episodes"
-            + f", {under_way:.0%} of the next" * bool(under_way)
-        )
-        parts = [
-            (stage or count, "cyan"),
-            (
-                f"{clock(spent['seconds'])} so far"
-                if left is None
-                else f"{clock(max(left, 1))} left",
-                "yellow",
-            ),
-            (f"{progress.totals()['updates']} updates", None),
-        ]
+        progress, spent, totals = self.progress, self.progress.spent(), self.progress.totals()
+        seconds, under_way = spent["seconds"], progress.under_way[:-1].mean()
+        count = f"{totals['episodes']} episodes"
+        count += f", {under_way:.0%} of the next" if under_way else ""
+        when = f"{clock(seconds)} so far" if left is None else f"{clock(max(left, 1))} left"
+        parts = [(stage or count, "cyan"), (when, "yellow"), (f"{totals['updates']} updates", None)]
         if not stage:
-            parts.append((f"{3600 * spent['episodes'] / spent['seconds']:,.0f} episodes/h", None))
+            parts.append((f"{3600 * spent['episodes'] / seconds:,.0f} episodes/h", None))
         if self.last_test and progress.best_score is not None:
             score = self.last_test["reward_mean"]
             parts.append((f"test {score:.4g} (best {progress.best_score:.4g})", "green"))
         if self.last_objective is not None:
             parts.append((f"val {self.objective} {self.last_objective:.4g}", "magenta"))
-        self.line.show(
-            parts, None if left is None else spent["seconds"] / (spent["seconds"] + left)
-        )
+        self.line.show(parts, None if left is None else seconds / (seconds + left))
 
     def close(self) -> None:
-        with contextlib.closing(self.loggers):
-            self.line.clear()
+        self.line.clear()
+        self.loggers.close()

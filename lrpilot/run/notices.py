@@ -54,11 +54,9 @@ def _command(name: str, *words: object) -> str:
 def _how_to_resume(plan: Plan) -> str:
     given, dropped = plan.given, [key for key in _ONLY_AT_FIRST if key in plan.given]
     if plan.from_python:
-        return "the same call with load=True" + "".join(f", without {key}" for key in dropped)
+        return ", without ".join(["the same call with load=True", *dropped])
     if "TORCHELASTIC_RUN_ID" in os.environ or any(map(is_secret, plan.args.env_kwargs or ())):
-        return "the same command with --load" + "".join(
-            f", without {flag_name(k)}" for k in dropped
-        )
+        return ", without ".join(["the same command with --load", *map(flag_name, dropped)])
     kept = {key: value for key, value in given.items() if key not in dropped}
     return _command("train", *as_words(kept | {"load": True}))
 

@@ -32,10 +32,8 @@ class SharedProgress:
 
     def __init__(self, args: Settings, began: float = 0.0, phase: Phase = Phase.RUN) -> None:
         self.began, self.workers = began or time.monotonic(), args.workers
-        self.max_seconds, self.max_episodes = (
-            args.max_time or math.inf,
-            args.max_episodes or math.inf,
-        )
+        self.max_seconds = args.max_time or math.inf
+        self.max_episodes = args.max_episodes or math.inf
         self.first_episode, self.first_update, self.earlier_seconds = 0, 0, 0.0
         self.memory = torch.zeros(args.workers + 2, len(COUNTS) + 3).double().share_memory_()
         self.__setstate__({})
@@ -57,10 +55,8 @@ class SharedProgress:
         """Before any child starts: go on from a checkpoint's counts, and maybe from its budget."""
         self.counts[0] = [state.get(name, 0) for name in COUNTS]
         spent = state["spent"] if same_budget else {"episodes": 0, "seconds": 0.0}
-        self.first_episode, self.first_update = (
-            state["episodes"] - spent["episodes"],
-            state["updates"],
-        )
+        self.first_episode = state["episodes"] - spent["episodes"]
+        self.first_update = state["updates"]
         self.began -= spent["seconds"]
         self.earlier_seconds = state.get("seconds", 0.0) - spent["seconds"]
 

@@ -1,7 +1,6 @@
 """What is written down about a run: what really ran, in a form that is safe to share."""
 
 import ast
-import dataclasses
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -14,7 +13,7 @@ from lrpilot.run.options import HIDDEN, OtherEnvs
 from lrpilot.tasks.options import CLASSIFIER_OPTIONS
 
 ELSEWHERE = ".../"  # stands for the folders of a path outside the working folder
-OTHER_KEYWORDS = tuple(field.name for field in dataclasses.fields(OtherEnvs))
+OTHER_KEYWORDS = tuple(vars(OtherEnvs()))
 _SECRET_WORDS = re.compile(
     r"(token|secret|password|passwd|pass|pwd|key|pin|auth|credentials?)(_|$)"
 )

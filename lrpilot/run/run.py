@@ -114,21 +114,17 @@ class Run:
             self.journal.close()
             if self.merger is not None and self.merger.is_alive():
                 abandon_cluster()
-        verdict, failure = self.ending.verdict, self.children.failure or self._lost()
-        if verdict.get("outcome") == "failed":
-            failure = verdict["message"]
-        if finished and self.cluster.job is not None:
-            failure = None  # torchrun would take it for a reason to restart
-        if verdict.get("outcome") == "diverged":
-            failure = verdict["message"]
-        interrupted = self.signal is not None and not endless
-        return Outcome(
-            self.ending.result,
-            verdict or None,
-            failure or unsaved,
-            interrupted,
-            self.args.metrics_path,
-        )
+        failure, interrupted = self._failure(finished) or unsaved, bool(self.signal) and not endless
+        result, verdict = self.ending.result, self.ending.verdict or None
+        return Outcome(result, verdict, failure, interrupted, self.args.metrics_path)
+
+    def _failure(self, finished: bool) -> str | None:
+        outcome = self.ending.verdict.get("outcome")
+        if finished and self.cluster.job is not None and outcome != "diverged":
+            return None  # torchrun would take it for a reason to restart
+        if outcome in ("failed", "diverged"):
+            return self.ending.verdict["message"]
+        return self.children.failure or self._lost()
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.signal = signal.Signals(number)
@@ -139,9 +135,7 @@ class Run:
         self.journal.say("\n".join([*self.plan.notes, opening]))
         start = {"resumed": args.load, "version": __version__, "controller": self.origin}
         start |= {"trainee": args.trainee} if args.env in ENV_IDS else {}
-        self.journal.write(
-            [self.progress.stamp("start", start | {"settings": shareable(vars(args))})]
-        )
+        self.journal.record("start", **start, settings=shareable(vars(args)))
         for slot, rank in enumerate(ranks):
             arguments = (rank, args, self.model, self.optimizers[slot % len(self.optimizers)])
             self.children.start(Child(f"Train Agent: {rank}", slot, rank, train, arguments))
@@ -204,15 +198,12 @@ class Run:
                 self._tend()
             self._tend()
             if self.merger.error is not None:
-                self.journal.write([self.progress.stamp("event", {"message": self.merger.error})])
+                self.journal.record("event", message=self.merger.error)
 
     def _state(self, finished: bool) -> dict[str, Any]:
-        job = {
-            "unfinished_job": None,
-            "finished_job" if finished else "unfinished_job": self.cluster.job,
-        }
         state = snapshot(self.args, self.model, self.optimizers, self.progress)
-        return state | job | {"agents": self.cluster.agents}
+        state |= {"unfinished_job": None, "agents": self.cluster.agents}
+        return state | {"finished_job" if finished else "unfinished_job": self.cluster.job}
 
     def _save(self, finished: bool = False) -> str | None:
         """Returns the reason, if the run's own checkpoint could not be written."""
@@ -223,7 +214,7 @@ class Run:
             elif self.cluster.keeps_spare:
                 checkpoint.save(self._state(finished=False), spare_path(self.args))
         except UserError as error:
-            self.journal.write([self.progress.stamp("event", {"message": str(error)})])
+            self.journal.record("event", message=str(error))
             return str(error) if self.cluster.leads else None
         return None
 

@@ -83,16 +83,8 @@ def for_new_run(given: dict[str, Any]) -> dict[str, Any]:
     chosen: dict[str, Any] = {"controls": "all"}
     if given.get("controls", "all") == "all" and not args.fine_tunes:
         chosen["initial_lr"] = 1e-3  # random weights hold the level still, so start from the usual
-    sized = {
-        "max_time",
-        "max_episodes",
-        "family",
-        "task",
-        "max_steps",
-        "update_freq",
-        *CLASSIFIER_OPTIONS,
-    }
-    if not sized & set(given) and max(args.gpu_ids) < 0:
+    sized = {"max_time", "max_episodes", "family", "task", "max_steps", "update_freq"}
+    if not given.keys() & {*sized, *CLASSIFIER_OPTIONS} and max(args.gpu_ids) < 0:
         chosen["steps"] = BARE_STEPS
     return chosen | given
 
