@@ -61,7 +61,7 @@ def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features
     result = run("main.py --load --workers 1 --gpu-ids -1 --max-episodes 8", tmp_path)
     assert result.returncode == 0, result.stderr
     after = checkpoint.load(latest)
-    assert checkpoint.actor_of(after).spec == checkpoint.actor_of(before).spec
+    assert after["actor"] == {k: v for k, v in before["actor"].items() if k != "curves_at"}
     assert after["updates"] > before["updates"]
     assert before["best_score"] * 0.999 <= checkpoint.load(best)["best_score"] < 99  # scored anew
 

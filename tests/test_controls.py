@@ -171,13 +171,13 @@ def test_a_control_that_the_task_lacks_teaches_nothing(roles):
     task = dataclasses.replace(draw_task(7), roles=roles, steps=20)
     args, rng = settings(task=changed(), controls="all", max_steps=5), np.random.default_rng(0)
     model, env = build_model(args), make_vec(2, task=task, controls="all", max_steps=5)
-    model.held_std, model.tasks_differ = spreads(EXPLORED), True
-    rollout = Agent(model.actor, env, rng, held=HeldNoise(model.held_std, rng)).play_group(0, 2, 5)
+    std = spreads(EXPLORED)
+    rollout = Agent(model.actor, env, rng, held=HeldNoise(std, rng)).play_group(0, 2, 5)
     own = {group["role"] for group in param_groups(task.new_model(0))} | {"momentum"}
     assert own < {*ROLES, "momentum"}
     wanted = [name.startswith("level") or (roles and name in own) for name in ACTIONS]
     assert in_effect(rollout.inputs[:-1], rollout.valid).tolist() == [wanted] * 2
-    model(rollout).log_probs[0, 0].backward()
+    train.replay_held(model, std, True, rollout).log_probs[0, 0].backward()
     assert (model.actor.head.bias.grad[1:] != 0).tolist() == wanted[1:]
 
 
