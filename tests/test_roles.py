@@ -9,6 +9,7 @@ from torch import nn
 
 from lrpilot import param_groups
 from lrpilot.errors import UserError
+from lrpilot.watch.roles import embedding_tables
 
 
 def roles(model):
@@ -148,3 +149,120 @@ def test_mistakes():
         param_groups(Tied().parameters())
     with pytest.raises(UserError, match="lazy modules"):
         param_groups(nn.LazyLinear(3))
+
+
+def test_tables_are_told_from_first_layers():
+    assert embedding_tables(Tied()) == {"head.weight", "positions"}
+    vit = torchvision.models.VisionTransformer(8, 4, 2, 2, 8, 8, num_classes=3)
+    assert embedding_tables(vit) == {"class_token", "encoder.pos_embedding"}
+
+
+HEADS = {
+    "deeplabv3_resnet50": "classifier.4 aux_classifier.4",
+    "fasterrcnn_resnet50_fpn": "rpn.head.cls_logits rpn.head.bbox_pred "
+    "roi_heads.box_predictor.cls_score roi_heads.box_predictor.bbox_pred",
+    "retinanet_resnet50_fpn": "head.classification_head.cls_logits head.regression_head.bbox_reg",
+    "lraspp_mobilenet_v3_large": "classifier.low_classifier classifier.high_classifier",
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_every_head_of_a_vision_model_is_an_output(name):
+    options = {"aux_loss": True} if "deeplab" in name else {}
+    with torch.device("meta"):
+        model = torchvision.models.get_model(name, weights_backbone=None, **options)
+    assert having("output", model) == [f"{head}.weight" for head in HEADS[name].split()]
+
+
+def listed(**parts):
+    model = nn.Module()
+    for name, part in parts.items():
+        model.add_module(name, nn.Linear(*part) if isinstance(part, tuple) else part)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("parts", "heads"),
+    [
+        ({"body": (4, 8), "pi": (8, 3), "v": (8, 1)}, "pi v"),
+        (
+            {"body": (4, 8), "heads": nn.ModuleList([nn.Linear(8, 9), nn.Linear(8, 9)])},
+            "heads.0 heads.1",
+        ),
+        ({"head": (4, 8), "body": (8, 8), "tail": (8, 4)}, "tail"),
+        ({"body": (4, 8), "pre_classifier": (8, 6), "classifier": (6, 2)}, "classifier"),
+        ({"body": (4, 8), "attention": (8, 1), "out": (8, 2)}, "out"),
+        ({"body": (4, 8), "mean": (8, 2), "log_var": (8, 2), "decoder": (2, 4)}, "decoder"),
+    ],
+)
+def test_a_head_is_a_layer_that_feeds_no_other(parts, heads):
+    assert having("output", listed(**parts)) == [f"{head}.weight" for head in heads.split()]
+
+
+def test_the_pictures_and_the_time_step_each_have_an_input():
+    time = listed(linear_1=(8, 16), linear_2=(16, 16))
+    convs = {name: nn.Conv2d(8, 8, 1) for name in ("conv_in", "down", "up", "conv_out")}
+    for unet in (
+        listed(time_embedding=time, **convs),
+        listed(**convs | {"down": None}, time_embedding=time, end=(8, 8)),
+    ):
+        assert set(having("input", unet)) == {"time_embedding.linear_1.weight", "conv_in.weight"}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_the_magnitude_of_weight_norm_is_a_gain(norm):
+    model = nn.Sequential(norm(nn.Conv1d(4, 4, 3, bias=False)), norm(nn.Linear(4, 1, bias=False)))
+    found = roles(model)
+    assert [found[name] for name, _ in model.named_parameters()] == [
+        "gain",
+        "input",
+        "gain",
+        "output",
+    ]
+
+
+SMALL = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 6}
+
+
+def test_every_head_of_a_hugging_face_model_is_an_output():
+    from transformers import BertConfig, BertForPreTraining, CLIPConfig, CLIPModel
+
+    clip = CLIPModel(CLIPConfig(text_config=SMALL, vision_config=SMALL, projection_dim=8))
+    assert set(having("output", clip)) == {"visual_projection.weight", "text_projection.weight"}
+    assert "vision_model.embeddings.patch_embedding.weight" in having("input", clip)
+    assert set(having("output", BertForPreTraining(BertConfig(**SMALL)))) == {
+        "bert.embeddings.word_embeddings.weight",
+        "cls.seq_relationship.weight",
+    }
+
+
+@pytest.mark.parametrize("example", [None, {"input_ids": torch.ones(2, 3, dtype=torch.long)}])
+def test_prompts_are_inputs_and_ia3_vectors_are_gains(example):
+    import peft
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    for config, expected in [
+        (peft.PromptTuningConfig(num_virtual_tokens=3), {"input"}),
+        (peft.PrefixTuningConfig(num_virtual_tokens=3), {"input"}),
+        (peft.PromptEncoderConfig(num_virtual_tokens=3), {"input", "bias"}),
+        (peft.IA3Config(), {"gain"}),
+    ]:
+        config.task_type = "CAUSAL_LM"
+        model = peft.get_peft_model(LlamaForCausalLM(LlamaConfig(vocab_size=9, **SMALL)), config)
+        assert {group["role"] for group in param_groups(model, example=example)} == expected
+
+
+def test_biases_of_several_dimensions_are_spared_from_decay():
+    from transformers import GptOssConfig, GptOssForCausalLM, T5Config, T5EncoderModel
+
+    for model in [
+        GptOssForCausalLM(GptOssConfig(vocab_size=9, num_local_experts=4, head_dim=4, **SMALL)),
+        T5EncoderModel(T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=6, num_layers=1)),
+        torchvision.models.SwinTransformer([2, 2], 8, [2], [2], [2, 2]),
+    ]:
+        groups = param_groups(model, decay_gains_and_biases=False)
+        spared = {p for group in groups if group.get("weight_decay") == 0 for p in group["params"]}
+        biases = {p for name, p in model.named_parameters() if "bias" in name and p.dim() > 1}
+        assert biases
+        assert {p for p in spared if p.dim() > 1} == biases

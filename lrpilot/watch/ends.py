@@ -9,14 +9,14 @@ import re
 from torch import nn
 
 _HEAD = re.compile(
-    r"head|classifier|predict(or|ions)|logits|actor|critic|^aux|^cls$|^lm_", re.IGNORECASE
+    r"head|classifier|predict(or|ions)|logits|(?<![a-z])actor|critic|^aux|^cls$|^lm_", re.IGNORECASE
 )
 _MIXES = re.compile(
     r"att(n|en|\b|_)|sa_head|\d\.value$|gat(e|ing)|pool|rout|\.score", re.IGNORECASE
 )
 _TOWER_TOP = re.compile(r"\.(text|visual|vision|image|audio)[._]proj(ection)?$")
 _STEM = re.compile(r"conv_in|patch_?emb|x_embed")
-_TIME = re.compile(r"time(step)?_?(emb|mlp)|\.t_embed")
+_TIME = re.compile(r"^\D*(time(step)?_?(emb|mlp)|\.t_embed)")  # not a numbered block's own
 
 
 def _sizes(layer: nn.Module) -> tuple[int | None, int | None]:
@@ -33,7 +33,7 @@ def _branch(name: str, modules: dict[str, nn.Module]) -> str | None:
     for key in name.split(".")[1:]:
         listed = isinstance(modules.get(path), nn.ModuleList | nn.ModuleDict)
         path += f".{key}"
-        if _HEAD.search(key.replace("extractor", "")) or (branch and listed):
+        if _HEAD.search(key) or (branch and listed):
             branch = path
         elif key.isdigit() and not branch:
             return None
