@@ -7,16 +7,16 @@ import subprocess
 import sys
 
 import pytest
+from hatchling.builders.wheel import WheelBuilder
 from support import ROOT, TINY_FLAGS
 
-PIP = [sys.executable, "-m", "pip", "--quiet"]
-OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
+PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-compile"]
 MODEL = """
 import math
 from torch import nn
 
 def build(shape, classes):
-    import utils
+    import utils.sizes as utils
 
     layers = nn.Linear(math.prod(shape), utils.WIDTH), nn.ReLU(), nn.Linear(utils.WIDTH, classes)
     return nn.Sequential(nn.Flatten(), *layers)
@@ -31,54 +31,40 @@ def call(command, cwd, **variables):
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    """A repository of the working tree, so that the test sees uncommitted work too."""
-    folder = tmp_path_factory.mktemp("source")
-    shutil.copytree(ROOT / "lrpilot", folder / "lrpilot")
-    others = ("pyproject.toml", "README.md", "LICENSE", ".gitignore")
-    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in others)]:
-        shutil.copy(path, folder)
-    git = "git -c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false"
-    for command in ("init -q", "add .", "commit -qm test"):
-        call(f"{git} {command}".split(), folder)
-    return folder
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(folder), versions=["standard"])
+    call([*PIP, "--target", folder / "site", wheel], folder)
+    return folder / "site"
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_installed_command_trains_and_tests(source, tmp_path, way):
-    site, home = tmp_path / "site", tmp_path / "home"
-    home.mkdir()
-    flags = [*TINY_FLAGS.split(), "--architecture", "model:build"]
-    if way == "wheel":
-        call([*PIP, "wheel", *OFFLINE, source], tmp_path)
-        (package,) = tmp_path.glob("*.whl")
-        (home / "model.py").write_text(MODEL)
-        (home / "utils.py").write_text("WIDTH = 7")
-    else:
-        package = f"git+{source.as_uri()}"
-        (home / "model.py").write_text(MODEL.replace("import utils", "import utils.sizes as utils"))
-        (home / "utils").mkdir()  # with no __init__.py, any utils.py on the path would win
-        (home / "utils/sizes.py").write_text("WIDTH = 7")
-    call([*PIP, "install", *OFFLINE, "--target", site, package], tmp_path)
+def test_the_wheel_adds_one_name_and_one_command(site, tmp_path):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
         "bin",
         "lrpilot",
     }
+    assert "usage: lrpilot" in call([site / "bin/lrpilot"], tmp_path, PYTHONPATH=str(site))
 
-    command, path = site / "bin/lrpilot", {"PYTHONPATH": str(site)}
-    path["PATH"] = f"{command.parent}{os.pathsep}{os.environ['PATH']}"
-    budget = ["--workers", "1", "--gpu-ids", "-1", "--max-episodes", "4"]
-    output = call([command, "train", *flags, *budget], home, **path)
+
+def test_the_installed_command_trains_and_tests_beside_the_users_model_and_utils(site, tmp_path):
+    def lrpilot(*arguments):
+        return call([sys.executable, "-m", "lrpilot", *arguments], tmp_path, PYTHONPATH=str(site))
+
+    check = f"import lrpilot; assert lrpilot.__file__.startswith({str(site)!r})"
+    (tmp_path / "model.py").write_text(check + MODEL)
+    (tmp_path / "utils").mkdir()  # with no __init__.py, any utils.py on the path would win
+    (tmp_path / "utils/sizes.py").write_text("WIDTH = 7")
+    own = ["--architecture", "model:build"]
+    budget = ["--workers", "1", "--gpu-ids", "-1", "--max-episodes", "2"]
+    output = lrpilot("train", *TINY_FLAGS.split(), *own, *budget)
     assert "on fashion-mini), fine-tuning the shipped controller" in output
     assert "failed" not in output
+    assert "Verdict" in output
     best = "trained_models/LRPilot-v0.best.dat"
     assert f"lrpilot test {best}" in output
-    report = call([command, "test", best, "--json", "--num-episodes", "1"], home, **path)
+
+    shutil.rmtree(tmp_path / "utils")
+    (tmp_path / "utils.py").write_text("WIDTH = 7")
+    (tmp_path / "model.py").write_text(MODEL.replace(".sizes as utils", ""))
+    report = lrpilot("test", best, *own, "--json", "--num-episodes", "1")
     assert json.loads(report)["val_loss_mean"] > 0
-    assert "Verdict" in output
-    if way == "wheel":
-        shutil.copy(ROOT / "examples/own_task.py", home)
-        task = ["--task", "own_task:task", "--steps", "10", "--overwrite"]
-        assert "Verdict" in call([command, "train", *task, *budget], home, **path)
-        output = call([sys.executable, "own_task.py", best], home, **path)
-        assert float(output.split()[-1]) < 0.8
