@@ -12,11 +12,11 @@ from common import hardware, seconds
 from lrpilot import PilotLR, checkpoint, param_groups
 from lrpilot.control.rules import Rule
 from lrpilot.envs.batch import EpisodeBatch
-from lrpilot.envs.options import TaskOptions
 from lrpilot.run.progress import Reporter, SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore
 from lrpilot.tasks.making import find_device, make_task
+from lrpilot.tasks.options import TaskOptions
 from main import build_model, build_optimizers
 from train import train
 
@@ -64,7 +64,7 @@ def scheduler_share(device, steps, batch_size):
     optimizer = torch.optim.Adam(param_groups(model))
     x, y = task.data.train.batch(torch.arange(4096, device=device))
     F.cross_entropy(copy.deepcopy(model)(x[:batch_size]), y[:batch_size]).backward()
-    scheduler = PilotLR(optimizer, steps)
+    scheduler = PilotLR(optimizer, steps, verbose=False)
 
     def loop():
         for _ in range(steps):

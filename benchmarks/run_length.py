@@ -46,7 +46,8 @@ def final_loss(data, task, way, seed, checkpoint):
     torch.manual_seed(seed)
     model = build()
     optimizer = make_optimizer(param_groups(model))
-    scheduler = PilotLR(optimizer, told and round(told * steps), checkpoint=checkpoint)
+    length = told and round(told * steps)
+    scheduler = PilotLR(optimizer, length, checkpoint=checkpoint, verbose=False)
     for step, rows in enumerate(torch.randint(len(x), (steps, 32))):
         if asked == "decay" and step == steps * 4 // 5:
             scheduler.decay()

@@ -49,13 +49,13 @@ class Recorder(gym.vector.VectorWrapper):
 def update_policy(model: A3C_MLP, optimizer: torch.optim.Optimizer, rollout: Rollout) -> None:
     valid, ends = rollout.valid, (rollout.terminated, rollout.truncated)
     with torch.no_grad():
-        log_probs, _, _, values = model(rollout)
-    advantages = gae(REWARD_SCALE * rollout.rewards, values, *ends, gamma=0.95, tau=0.95)
-    advantages, old_log_probs, old_values = advantages[valid], log_probs[valid], values[:-1][valid]
-    fixed = (advantages, old_values + advantages, old_log_probs, old_values)
+        old = model(rollout)
+    advantages = gae(REWARD_SCALE * rollout.rewards, old.values, *ends, gamma=0.95, tau=0.95)
+    advantages, old_values = advantages[valid], old.values[:-1][valid]
+    fixed = (advantages, old_values + advantages, old.log_probs[valid], old_values)
     for _ in range(6):
-        log_probs, _, _, values = model(rollout)
-        terms = ppo_terms(log_probs[valid], values[:-1][valid], *fixed, clip=0.2)
+        now = model(rollout)
+        terms = ppo_terms(now.log_probs[valid], now.values[:-1][valid], *fixed, clip=0.2)
         optimizer.zero_grad()
         (terms["policy_loss"] + terms["value_loss"]).backward()
         optimizer.step()
