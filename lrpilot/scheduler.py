@@ -185,7 +185,7 @@ class PilotLR(LRScheduler):
             self._warn(misuse.NO_STEPS)
         if steps:
             self._check.gap(steps, self._driver.rule.total_steps, self.finished)
-            self._check.rates(bool(self._writer.changed()))
+            self._check.rates(self._writer.overwritten())
             if loss is not None:
                 self._check.loss(loss)
                 self.observe(loss)

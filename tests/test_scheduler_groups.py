@@ -69,6 +69,15 @@ def test_a_group_that_began_at_zero_can_be_thawed_and_a_late_one_ramped():
         assert_close([first, third], [share * second, share * second / 2], 1e-9)
 
 
+def test_a_late_group_may_be_ramped_at_every_step():
+    run = Run().run(10)
+    late, first = add(run), run.optimizer.param_groups[0]
+    for share in (0.1, 0.2, 0.3, 0.4, 0.5):
+        late["lr"] = share * first["lr"]
+        run.run(1)
+        assert late["lr"] == pytest.approx(share * first["lr"])
+
+
 def test_tensors_that_the_groups_share_give_what_floats_give():
     floats, tensors = Run(optim.AdamW).run(20), Run(with_tensors).run(10)
     tensors = Run(with_tensors).resume(tensors).run(10)

@@ -118,13 +118,16 @@ class GroupWriter:
     def read_changes(self) -> None:
         """Takes in the groups that have been added, and the rates that have been given to them."""
         groups = self.optimizer.param_groups
-        built, added = self.built, range(len(self.base_lrs), len(groups))
-        if len(groups) == built and all(self.base_lrs) and not self.followers:
+        if len(groups) == self.built and all(self.base_lrs) and not self.followers:
             return
-        changed = self.changed()
-        late = all(i >= built or i in self.followers or not self.base_lrs[i] for i in changed)
-        for i in [*changed, *added] if late else added:  # else it is a schedule for them all
+        changed, added = self.changed(), range(len(self.base_lrs), len(groups))
+        for i in added if self.overwritten() else [*changed, *added]:
             self._adopt(i, changed)
+
+    def overwritten(self) -> bool:
+        """Whether somebody else has set a rate that only the scheduler should."""
+        first = (i for i in self.changed() if i < self.built and i not in self.followers)
+        return any(self.base_lrs[i] for i in first)
 
     def changed(self) -> list[int]:
         """The groups whose rate somebody else has set. A rate of 0 only pauses its group."""
