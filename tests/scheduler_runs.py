@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lrpilot import PilotLR, param_groups
+from lrpilot.watch.traits import Traits
 
 
 def network():
@@ -28,6 +29,20 @@ def through_a_file(state):
 
 def assert_close(rates, expected, rtol=1e-3):
     np.testing.assert_allclose(rates, expected, rtol=rtol)
+
+
+class SelfSteering(torch.optim.Adam):
+    """No twin of it can be built, and its own step ends with its scheduler's."""
+
+    lrpilot_traits = Traits(adaptive=True, follows_rate=True, sums_momentum=False)
+
+    def __init__(self, groups, total_steps):
+        super().__init__(groups)
+        self.scheduler = PilotLR(self, total_steps)
+
+    def step(self, closure=None, loss=None):
+        super().step(closure)
+        self.scheduler.step(loss)
 
 
 class Run:

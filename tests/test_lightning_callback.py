@@ -4,18 +4,28 @@ import csv
 from pathlib import Path
 
 import lightning
+import numpy as np
 import pytest
 import pytorch_lightning
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    Callback,
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    Timer,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
-from scheduler_runs import Run, assert_close, batch, network
+from scheduler_runs import Run, SelfSteering, assert_close, batch, network
 from torch.utils.data import DataLoader
 
 from lrpilot import PilotLR, param_groups
+from lrpilot.control.stored import check_state
 from lrpilot.errors import UserError
 from lrpilot.integrations.lightning import PilotCallback
 
@@ -183,3 +193,193 @@ def test_under_lightnings_other_name():
 
     module = fit(PilotCallback(), module=Other(), package=pytorch_lightning, max_epochs=1)
     assert module.rates == Run(steps=12).run(12).rates
+
+
+def test_an_optimizer_that_steps_its_own_scheduler_is_given_the_losses():
+    class Own(Module):
+        def configure_optimizers(self):
+            return SelfSteering(param_groups(self.net), 36)
+
+    assert fit(PilotCallback(), module=Own()).rates == Run(steps=36).run(36).rates
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_backbone_is_thawed_at_a_tenth_and_then_ramped(order, tmp_path):
+    class Tuned(Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = self.net[:2]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(param_groups(self.net[2:]))
+
+        def on_train_start(self):  # on a resume, the callback does not thaw it again
+            self.backbone.requires_grad_(self.current_epoch > 1)
+
+    def callbacks():
+        return [PilotCallback(), BackboneFinetuning(1)][::order]
+
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    rates = fit(*callbacks(), saver, module=Tuned(), max_epochs=4).rates
+    thawed = np.array(rates[12:]).reshape(3, 12, -1)
+    shares = thawed[..., -1] / thawed[..., 0]
+    assert_close(shares[0], 0.1, 1e-6)
+    assert_close(thawed[1, 0, -1], min(2 * thawed[0, 0, -1], thawed[1, 0, 0]), 1e-6)
+    assert_close(shares, shares[:, :1].repeat(12, 1), 1e-6)
+    resumed = fit(*callbacks(), module=Tuned(), max_epochs=4, resume="epoch=1.ckpt")
+    assert resumed.rates == rates[24:]
+
+
+def assert_decayed(scheduler, steps):
+
+    assert scheduler.last_epoch == steps
+    assert scheduler.total_steps == steps
+    assert 0 < scheduler._driver.rule.shape(steps - 1) < 3 / steps
+
+
+@pytest.mark.parametrize(
+    ("sizes", "limit", "steps"), [({0: 5}, -1, 12), ({1: 2, 3: 5, 9: 1}, -1, 27), ({2: 3}, 30, 30)]
+)
+def test_a_schedule_of_accumulation_is_planned_for_from_the_start(sizes, limit, steps):
+    pilot = PilotCallback()
+    fit(pilot, GradientAccumulationScheduler(sizes), max_epochs=4, max_steps=limit)
+    assert_decayed(pilot.schedulers[0], steps)
+    assert "plan" not in {row["reason"] for row in pilot.schedulers[0].history}
+
+
+def test_a_change_of_accumulation_that_nothing_announced_is_followed():
+    class Doubling(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            trainer.accumulate_grad_batches = 2**trainer.current_epoch
+
+    fit(pilot := PilotCallback(), Doubling())
+    assert_decayed(pilot.schedulers[0], 12 + 6 + 3)
+
+
+class ByHand(Module):
+    """`steps` gives the number of optimizer steps that follow a batch's backward pass."""
+
+    def __init__(self, steps):
+        super().__init__()
+        self.automatic_optimization, self.steps = False, steps
+
+    def training_step(self, _, index):
+        self.manual_backward(super().training_step(_, index))
+        for _ in range(self.steps(index)):
+            self.optimizers().step()
+        if self.steps(index):
+            self.optimizers().zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("rule", "steps"),
+    [(lambda i: i % 4 == 3, 24), (lambda i: i in (4, 9, 11), 24), (lambda i: 2 * (i > 2), 144)],
+)
+def test_steps_that_are_taken_by_hand_decay_by_the_end(rule, steps, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, every_n_epochs=4)
+    module = fit(pilot := PilotCallback(), saver, module=ByHand(rule), max_epochs=8)
+    assert pilot.schedulers[0].last_epoch == steps
+    rates = np.array(module.rates).max(1)
+    assert rates[-1] < 0.2 * rates.max()
+    assert steps <= pilot.schedulers[0].total_steps <= 1.05 * steps
+    resumed = fit(PilotCallback(), module=ByHand(rule), max_epochs=8, resume="epoch=3.ckpt")
+    assert resumed.rates == module.rates[48:]
+
+
+def test_a_plan_that_the_user_changed_is_left_alone():
+    class Shorten(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                pilot.schedulers[0].replan(100)
+
+    fit(pilot := PilotCallback(), Shorten(), ModelCheckpoint(".", "{epoch}", save_top_k=-1))
+    fit(resumed := PilotCallback(), resume="epoch=1.ckpt")
+    assert pilot.schedulers[0].total_steps == resumed.schedulers[0].total_steps == 100
+
+
+def test_two_optimizers_share_the_loss_of_one_backward_pass():
+    class Split(Module):
+        automatic_optimization = False
+
+        def training_step(self, _, index):
+            self.zero_grad()
+            self.manual_backward(super().training_step(_, index))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def configure_optimizers(self):
+            hidden = self.net[2].weight
+            rest = [weight for weight in self.parameters() if weight is not hidden]
+            return [torch.optim.Muon([hidden]), torch.optim.AdamW(rest)]
+
+    fit(pilot := PilotCallback(), module=Split(), max_epochs=1)
+    first, second = ([row["loss"] for row in each.history[1:]] for each in pilot.schedulers)
+    assert first == second
+    assert len(set(first)) == 11
+
+
+@pytest.mark.parametrize(("name", "monitor"), [("val_loss", None), ("nll", "nll"), (None, None)])
+def test_several_validation_loaders_give_their_mean(name, monitor):
+    class Twice(Module):
+        def validation_step(self, _, index, dataloader_idx):
+            key, value = name or f"val/{'ab'[dataloader_idx]}_loss", 1.0 + 3 * dataloader_idx
+            self.log(key, value, batch_size=1, add_dataloader_idx=bool(name))
+
+    data = (EPOCH, [DataLoader([0]), DataLoader([0])])
+    fit(pilot := PilotCallback(monitor=monitor), module=Twice(), data=data, max_epochs=1)
+    assert check_state(pilot.schedulers[0].state_dict())["new_validations"] == [2.5]
+
+
+class StepTimer(Timer):
+    """Each step takes a second."""
+
+    def on_train_start(self, trainer, module):
+        self.now = lambda: trainer.global_step
+
+    def time_elapsed(self, stage="train"):
+        return getattr(self, "now", int)()
+
+
+class StopAt(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop |= trainer.global_step == 12
+
+
+def every_step(folder):
+    return ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
+
+
+def test_a_time_limit_is_a_pause(tmp_path):
+    timer = StepTimer({"seconds": 12})
+    module = fit(PilotCallback(decay_on_stop=True), timer, ModelCheckpoint(tmp_path, "paused"))
+    assert len(module.rates) == 12
+    module.trainer.callbacks.remove(timer)
+    module.trainer.fit(module, EPOCH, ckpt_path="paused.ckpt")
+    assert module.rates == Run(steps=36).run(36).rates
+
+
+def test_without_a_length_the_time_limit_is_the_end_until_a_resume(tmp_path):
+    def run(seconds, resume=None):
+        pilot, saver = PilotCallback(total_steps=None), ModelCheckpoint(tmp_path, f"{seconds}")
+        fit(pilot, StepTimer({"seconds": seconds}), saver, max_epochs=-1, resume=resume)
+        return pilot.schedulers[0].last_epoch, pilot.schedulers[0].finished
+
+    assert (run(8), run(20, "8.ckpt")) == ((10, True), (25, True))
+
+
+@pytest.mark.parametrize("step", [13, 15])
+def test_a_resume_after_any_other_stop_is_the_planned_run(step, tmp_path):
+    assert len(fit(PilotCallback(decay_on_stop=True), StopAt(), every_step(tmp_path)).rates) == 15
+    fit(pilot := PilotCallback(decay_on_stop=True), resume=f"step={step}.ckpt")
+    assert_decayed(pilot.schedulers[0], 36)
+
+
+def test_the_decay_of_early_stopping_is_resumed_and_scored(tmp_path):
+    def run(*callbacks, **options):
+        pilot, stopper = PilotCallback(decay_on_stop=True), EarlyStopping("val_loss", patience=1)
+        options |= {"data": (DataLoader(range(6)), DataLoader([0])), "check_val_every_n_epoch": 2}
+        return fit(pilot, stopper, *callbacks, max_epochs=20, **options)
+
+    for module in (run(every_step(tmp_path)), run(resume="step=26.ckpt")):
+        assert module.trainer.callback_metrics["val_loss"] == 1 + 30
+        assert module.trainer.check_val_every_n_epoch == 2

@@ -8,7 +8,7 @@ import prodigyopt
 import pytest
 import torch
 import torch.nn.functional as F
-from scheduler_runs import Run, assert_close, batch, network
+from scheduler_runs import Run, SelfSteering, assert_close, batch, network
 from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,7 +16,7 @@ from lrpilot import PilotLR, param_groups
 from lrpilot.errors import UserError
 from lrpilot.watch.groups import is_adaptive, own_momentum
 from lrpilot.watch.probe import Probe
-from lrpilot.watch.traits import Traits, traits_of
+from lrpilot.watch.traits import traits_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
 
@@ -165,20 +165,6 @@ def test_an_optimizer_is_judged_by_its_step_and_is_left_untouched():
     assert own_momentum(optim.RMSprop(groups(), momentum=0.9)) is None
 
 
-class SelfSteering(optim.Adam):
-    """No twin of it can be built, and its own step ends with its scheduler's."""
-
-    lrpilot_traits = Traits(adaptive=True, follows_rate=True, sums_momentum=False)
-
-    def __init__(self, groups, total_steps):
-        super().__init__(groups)
-        self.scheduler = PilotLR(self, total_steps)
-
-    def step(self, loss):
-        super().step()
-        self.scheduler.step(loss)
-
-
 def test_an_optimizer_may_declare_what_it_is_and_step_its_own_scheduler():
     declared = NESTEROV(network().parameters())
     declared.lrpilot_traits = SelfSteering.lrpilot_traits
@@ -189,7 +175,7 @@ def test_an_optimizer_may_declare_what_it_is_and_step_its_own_scheduler():
         rates.append([group["lr"] for group in optimizer.param_groups])
         optimizer.zero_grad()
         (loss := F.mse_loss(model(x), y)).backward()
-        optimizer.step(loss)
+        optimizer.step(loss=loss)
     assert rates == Run().run(60).rates
 
 

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from scheduler_runs import SelfSteering
 from transformers import (
+    EarlyStoppingCallback,
     GPT2Config,
     GPT2LMHeadModel,
     Seq2SeqTrainer,
@@ -13,7 +15,7 @@ from transformers import (
 )
 from transformers.optimization import Adafactor
 
-from lrpilot import PilotLR
+from lrpilot import PilotLR, param_groups
 from lrpilot.control.stored import check_state
 from lrpilot.errors import UserError
 from lrpilot.integrations.transformers import PilotMixin, PilotTrainer
@@ -109,3 +111,58 @@ def test_an_early_stop_can_wait_for_the_decay(build, decay_on_stop, steps):
     trainer.add_callback(Stop())
     trainer.train()
     assert (trainer.state.global_step, trainer.pilot.finished) == (steps, decay_on_stop)
+
+
+def test_an_optimizer_that_steps_its_own_scheduler_is_given_the_losses(build):
+    optimizer = SelfSteering(param_groups(model := gpt()), 12)
+    (trainer := build(model, optimizers=(optimizer, None))).train()
+    assert trainer.pilot is optimizer.scheduler
+    losses = [entry["loss"] for entry in trainer.pilot.history[1:]]
+    assert losses == pytest.approx(logged(trainer, "loss")[:11], rel=1e-3)
+
+
+@pytest.mark.parametrize(("saves", "stop"), [("steps", 12), ("best", 12), ("epoch", 18)])
+def test_the_decayed_model_competes_for_the_best(build, saves, stop, tmp_path):
+    def train(resume=None):
+        every = "epoch" if saves == "epoch" else "steps"
+        arguments = {"eval_strategy": every, "eval_steps": 6, "save_strategy": saves}
+        arguments |= {"save_steps": 6, "load_best_model_at_end": True, "max_steps": 100}
+        arguments |= {"metric_for_best_model": "loss"}
+        trainer = build(arguments=arguments, eval_dataset=ROWS, decay_on_stop=True)
+        trainer.add_callback(EarlyStoppingCallback(1, early_stopping_threshold=9.0))
+        trainer.train(resume)
+        return trainer
+
+    trainer, end = train(), stop + -(-stop // 4)
+    assert trainer.state.best_model_checkpoint == str(tmp_path / f"checkpoint-{end}")
+    assert trainer.evaluate()["eval_loss"] == min(logged(trainer, "eval_loss"))
+    assert train(str(tmp_path / f"checkpoint-{stop}")).state.global_step == end
+
+
+@pytest.mark.parametrize("hook", ["on_step_end", "on_epoch_end"])
+def test_a_resume_after_a_time_limit_is_the_planned_run(build, hook, tmp_path):
+    def stop(self, args, state, control, **kwargs):
+        control.should_training_stop |= state.global_step == 9
+
+    def train(*callbacks, resume=None):
+        arguments = {"max_steps": 20, "save_strategy": "steps", "save_steps": 10}
+        trainer = build(arguments=arguments, decay_on_stop=True, callbacks=list(callbacks))
+        trainer.train(resume and str(tmp_path / resume))
+        return trainer.state.global_step, trainer.pilot.last_epoch, trainer.pilot.finished
+
+    assert train(type("Limit", (TrainerCallback,), {hook: stop})) == (12, 12, True)
+    assert train(resume="checkpoint-12") == train(resume="checkpoint-10") == (20, 20, True)
+
+
+def test_a_resume_after_save_only_model_is_the_planned_run(build, tmp_path):
+    def train(resume=None):
+        saving = {"save_strategy": "steps", "save_steps": 6, "save_only_model": True}
+        (trainer := build(arguments=saving)).train(resume and str(tmp_path / resume))
+        return trainer
+
+    unbroken, resumed = train(), train("checkpoint-6")
+    assert logged(resumed, "learning_rate")[6] == logged(unbroken, "learning_rate")[6]
+    assert (resumed.pilot.last_epoch, resumed.pilot.finished) == (12, True)
+    (tmp_path / "checkpoint-6" / "scheduler.pt").unlink()
+    assert (pilot := train("checkpoint-6").pilot).finished
+    assert pilot.last_epoch == 6

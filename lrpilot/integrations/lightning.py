@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import math
-import sys
+import re
 import warnings
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
+from lrpilot.integrations.common import scheduler_of, undo_stop
+from lrpilot.integrations.lightning_plan import HeldStop, Pace, steps_from
 from lrpilot.scheduler import PilotLR
 from lrpilot.watch.nesting import innermost
 
@@ -31,10 +33,11 @@ class PilotCallback(_Callback):
     """Gives each optimizer a PilotLR, and hands it the losses.
 
     Args:
-        total_steps: "auto" asks the Trainer. None is for a run whose length is unknown.
+        total_steps: "auto" follows the Trainer. None is for a run whose length is unknown.
         monitor: the logged validation loss. By default `val_loss` or the like, if there is one.
+            Over several loaders it is their mean.
         decay_on_stop: when something asks the Trainer to stop early, decay the rate first. On by
-            default only with `total_steps=None`.
+            default only with `total_steps=None`. In a run of known length, `max_time` is a pause.
         options: for `PilotLR`.
 
     `schedulers` holds those of the latest fit.
@@ -51,10 +54,19 @@ class PilotCallback(_Callback):
         self.total_steps, self.monitor, self.options = total_steps, monitor, options
         self.decay_on_stop = total_steps is None if decay_on_stop is None else decay_on_stop
         self.schedulers: list[PilotLR] = []
+        self._lengths: dict[PilotLR, int | None] = {}  # before any resume
+        self._paces: dict[PilotLR, Pace] = {}
+        self._saved_paces: list[dict[str, Any]] = []
         self._losses: list[Tensor] = []
-        self._stepped: list[PilotLR] = []
-        self._averaging = False
-        self._own_min_steps: list[int | None] = []  # while ours stands in for it
+        self._hooks: list[Any] = []
+        self._averaging = self._losses_used = False
+        self._stop: HeldStop | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"paces": [pace.state() for pace in self._paces.values()]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved_paces = state["paces"]
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         # StochasticWeightAveraging had taken over, and brings back its own scheduler.
@@ -62,7 +74,7 @@ class PilotCallback(_Callback):
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         """The optimizers exist by now, and Lightning has yet to restore the schedulers."""
-        self.schedulers, self._losses, self._stepped = [], [], []
+        self.schedulers, self._paces, self._losses = [], {}, []
         averaging, self._averaging = self._averaging, False
         if averaging:
             return
@@ -73,27 +85,29 @@ class PilotCallback(_Callback):
                 "configure_optimizers.",
                 stacklevel=2,
             )
-        pilots = [scheduler for scheduler in given if isinstance(scheduler, PilotLR)]
+        # Asking also loads the training data, whose length is needed from here on.
+        estimate = self.total_steps == "auto" and trainer.estimated_stepping_batches
         for optimizer in trainer.optimizers:
-            own = _scheduler_of(optimizer, pilots)
-            self.schedulers.append(own or PilotLR(optimizer, self._length(trainer), **self.options))
+            own = scheduler_of(optimizer, given)
+            scheduler = own or PilotLR(optimizer, self._length(trainer), **self.options)
+            self.schedulers.append(scheduler)
+            if estimate and (own is None or own.total_steps == estimate):
+                self._paces[scheduler] = Pace(scheduler)
+        self._lengths = {scheduler: scheduler.total_steps for scheduler in self.schedulers}
         config = _PACKAGES[0].utilities.types.LRSchedulerConfig
         trainer.strategy.lr_scheduler_configs = [
             config(scheduler, interval="step") for scheduler in self.schedulers
         ]
 
-    def _length(self, trainer: Any) -> int | None:
+    def _length(self, trainer: Any, *start: int) -> int | None:
         if self.total_steps != "auto":
             return self.total_steps
-        steps = trainer.estimated_stepping_batches
-        if steps in (-1, math.inf):
+        if (steps := steps_from(trainer, *start)) == math.inf:
             raise UserError(
                 "Lightning cannot tell how long this run is. Set Trainer(max_steps=...), or use "
                 "PilotCallback(total_steps=None), which decays the rate when the run is stopped."
             )
-        if trainer.max_steps > 0:  # it counts the steps of all optimizers together
-            steps = min(steps, math.ceil(trainer.max_steps / len(trainer.optimizers)))
-        return max(1, steps)
+        return max(1, int(steps))
 
     def _in_charge(self, trainer: Any) -> list[PilotLR]:
         """Other callbacks may swap the schedulers."""
@@ -101,36 +115,41 @@ class PilotCallback(_Callback):
         return [scheduler for scheduler in self.schedulers if scheduler in current]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        done = trainer.global_step // max(1, len(trainer.optimizers))
+        saved, self._saved_paces = dict(zip(self._paces, self._saved_paces, strict=False)), []
+        stoppers = trainer.early_stopping_callbacks
+        early = any(each.stopped_epoch or each.wait_count >= each.patience for each in stoppers)
         for scheduler in self._in_charge(trainer):
-            if done and not scheduler.last_epoch and self.total_steps == "auto":
+            if not module.automatic_optimization:
+                self._step_by_hook(trainer, scheduler)
+            undone = self.decay_on_stop and undo_stop(scheduler, self._lengths[scheduler], early)
+            if (pace := self._paces.get(scheduler)) is None:
+                continue
+            if trainer.global_step and not scheduler.last_epoch:
                 # A second fit, or a checkpoint of a run without a scheduler.
-                scheduler.replan(max(1, (self._length(trainer) or 0) - done))
-        if self.decay_on_stop and not self._own_min_steps:
-            # Lightning puts off a stop until min_steps, whichever callback asks and whenever.
-            self._own_min_steps = [trainer.min_steps]
-            trainer.fit_loop.epoch_loop.min_steps = sys.maxsize
+                scheduler.replan(self._length(trainer, trainer.current_epoch, trainer.global_step))
+            state = saved.get(scheduler, {"marks": [], "follows": True})
+            pace.resume(state["marks"], state["follows"] or undone)
+        if self.decay_on_stop and not self._stop:
+            self._stop = HeldStop(trainer, has_length=None not in self._lengths.values())
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        if self._own_min_steps and trainer.should_stop:
-            for scheduler in self._in_charge(trainer):
-                scheduler.decay()
+        if self._stop:
+            self._stop.before_batch(trainer, self._in_charge(trainer))
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
-        self._finish_manual_steps()
         loss = loss.detach().float()
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             loss = loss / scaler.scale(torch.ones_like(loss))
+        if self._losses_used:  # until now they were for any optimizer that stepped
+            self._losses, self._losses_used = [], False
         self._losses.append(loss.mean() * trainer.accumulate_grad_batches)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Optimizer) -> None:
-        losses, self._losses = self._losses, []
-        if (scheduler := _scheduler_of(optimizer, self._in_charge(trainer))) is None:
+        self._losses_used = True
+        if (scheduler := scheduler_of(optimizer, self._in_charge(trainer))) is None:
             return
-        for loss in losses:
+        for loss in self._losses:
             scheduler.observe(loss)
-        if not module.automatic_optimization:
-            self._stepped.append(scheduler)
         every = trainer.log_every_n_steps
         if every and (scheduler.last_epoch + 1) % every == 0:
             suffix = f"_{self.schedulers.index(scheduler)}" if len(self.schedulers) > 1 else ""
@@ -138,43 +157,51 @@ class PilotCallback(_Callback):
                 rates = {f"pilot_lr{suffix}": max(scheduler.get_last_lr())}
                 logger.log_metrics(rates, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def _finish_manual_steps(self) -> None:
-        while self._stepped:
-            self._stepped.pop(0).step()
+    def _step_by_hook(self, trainer: Any, scheduler: PilotLR) -> None:
+        """Under manual optimization Lightning steps no scheduler."""
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        self._finish_manual_steps()
+        def step(*_: Any) -> None:
+            if scheduler in self._in_charge(trainer):
+                scheduler.step()
+
+        self._hooks.append(innermost(scheduler.optimizer).register_step_post_hook(step))
+
+    def on_train_batch_end(self, trainer: Any, module: Any, _: Any, batch: Any, index: int) -> None:
         schedulers = self._in_charge(trainer)
-        in_use = [scheduler for scheduler in schedulers if scheduler.last_epoch]
-        if self._own_min_steps and in_use and all(scheduler.finished for scheduler in in_use):
-            trainer.should_stop = True  # a resume in the middle of the decay has forgotten it
-            self._allow_stop(trainer)
-        elif not schedulers:
-            self._allow_stop(trainer)
+        for pace in (self._paces[each] for each in schedulers if each in self._paces):
+            pace.after_batch(trainer, index)
+        if self._stop:
+            self._stop.after_batch(trainer, schedulers)
 
-    def _allow_stop(self, trainer: Any) -> None:
-        if self._own_min_steps:
-            trainer.fit_loop.epoch_loop.min_steps = self._own_min_steps.pop()
+    def on_train_end(self, trainer: Any, *_: Any) -> None:
+        if self._stop:
+            self._stop.release(trainer)
+        self._stop = None
+        while self._hooks:
+            self._hooks.pop().remove()
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._allow_stop(trainer)
-
-    def on_exception(self, trainer: Any, *_: Any) -> None:
-        self._allow_stop(trainer)
+    on_exception = on_train_end
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
         metrics = trainer.callback_metrics
-        if self.monitor and self.monitor not in metrics:
-            raise UserError(
-                f"PilotCallback's monitor is {self.monitor!r}, which is not logged. Log it in "
-                f"validation_step, or choose one of {sorted(metrics)}."
-            )
-        if name := self.monitor or next((n for n in _VALIDATION_NAMES if n in metrics), None):
-            for scheduler in self._in_charge(trainer):
-                scheduler.observe_validation(metrics[name])
+        names = _validation_names(list(metrics), self.monitor, len(trainer.num_val_batches))
+        for scheduler in self._in_charge(trainer) if names else ():
+            scheduler.observe_validation(sum(float(metrics[name]) for name in names) / len(names))
 
 
-def _scheduler_of(optimizer: Optimizer, schedulers: list[PilotLR]) -> PilotLR | None:
-    return next((s for s in schedulers if innermost(s.optimizer) is innermost(optimizer)), None)
+def _validation_names(logged: list[str], monitor: str | None, loaders: int) -> list[str]:
+    """With several loaders Lightning adds the index to a name, unless each has its own."""
+    for wanted in [monitor] if monitor else _VALIDATION_NAMES:
+        if wanted in logged:
+            return [wanted]
+        if names := [name for name in logged if name.startswith(f"{wanted}/dataloader_idx_")]:
+            return names
+    if monitor:
+        raise UserError(
+            f"PilotCallback's monitor is {monitor!r}, which is not logged. Log it in "
+            f"validation_step, or choose one of {sorted(logged)}."
+        )
+    names = [name for name in logged if re.match(r"val(id|idation)?[\W_].*loss", name)]
+    return names if len(names) == loaders > 1 else []

@@ -1,18 +1,22 @@
 """PilotLR in Hugging Face's Trainer: use `PilotTrainer`, or put `PilotMixin` before a subclass."""
 
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
+from lrpilot.integrations.common import scheduler_of, undo_stop
 from lrpilot.scheduler import PilotLR
 from lrpilot.watch.groups import role_of
 from lrpilot.watch.roles import param_groups
 
 try:
     from transformers import Trainer, TrainerCallback, TrainingArguments
+    from transformers.trainer import PREFIX_CHECKPOINT_DIR, SCHEDULER_NAME
 except ModuleNotFoundError as error:
     raise ImportError(
         'PilotTrainer needs Transformers: pip install ".[transformers]" in the checkout'
@@ -31,7 +35,8 @@ class PilotMixin(_Trainer):
     Args:
         pilot_options: for `PilotLR`.
         pilot_roles: False keeps the Trainer's own groups, as a checkpoint made with those needs.
-        decay_on_stop: when a callback asks to stop early, decay the rate first.
+        decay_on_stop: when a callback asks to stop early, decay the rate first. A resume goes back
+            to the planned run.
     """
 
     def __init__(
@@ -62,8 +67,9 @@ class PilotMixin(_Trainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         if self.pilot is None:
             _say_what_is_overridden(self.args)
+            optimizer = optimizer or self.optimizer
             options = {"total_steps": num_training_steps, **self.pilot_options}
-            self.lr_scheduler: Any = PilotLR(optimizer or self.optimizer, **options)
+            self.lr_scheduler: Any = scheduler_of(optimizer) or PilotLR(optimizer, **options)
             self._created_lr_scheduler: bool = True  # so that the next `train` makes a new one
         elif not isinstance(self.pilot, PilotLR):
             raise UserError(
@@ -72,10 +78,16 @@ class PilotMixin(_Trainer):
                 "scheduler out of any DeepSpeed config."
             )
         self._step_loss = 0.0
-        if self.decay_on_stop:
-            self.pop_callback(_DecayOnStop)
-            self.add_callback(_DecayOnStop(self.pilot))  # last, to hear all the others
+        self.pop_callback(_Plan)
+        self.add_callback(_Plan(self.pilot, self.decay_on_stop))  # last, to hear all the others
         return self.lr_scheduler
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any, **kwargs: Any) -> None:
+        if self.args.save_only_model and self.args.should_save:  # the scheduler's state is small
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            (folder := Path(self._get_output_dir(trial), name)).mkdir(parents=True, exist_ok=True)
+            torch.save(self.pilot.state_dict(), folder / SCHEDULER_NAME)
+        super()._save_checkpoint(model, trial, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         try:
@@ -88,6 +100,9 @@ class PilotMixin(_Trainer):
                 "PilotLR without roles, pass pilot_roles=False. If it used another scheduler, load "
                 "the model from that folder and start a new run."
             ) from error
+        if checkpoint and not self.pilot.last_epoch and Path(checkpoint, SCHEDULER_NAME).exists():
+            state = torch.load(Path(checkpoint, SCHEDULER_NAME), "cpu", weights_only=True)
+            self.pilot.load_state_dict(state)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         share = super().training_step(*args, **kwargs)  # of the loss of the whole optimizer step
@@ -112,17 +127,49 @@ class PilotTrainer(PilotMixin, Trainer):
     """`Trainer`, with the arguments of `PilotMixin` as well."""
 
 
-class _DecayOnStop(TrainerCallback):
-    def __init__(self, pilot: PilotLR) -> None:
-        self.pilot = pilot
+class _Plan(TrainerCallback):
+    """Fits the scheduler's plan to a resume, and puts off a stop until the rate has decayed."""
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.global_step < state.max_steps:
+    def __init__(self, pilot: PilotLR, decay_on_stop: bool) -> None:
+        self.pilot, self.decay_on_stop, self.length = pilot, decay_on_stop, pilot.total_steps
+        self.epoch_began_at = -1
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        length, taken = self.length, self.pilot.last_epoch
+        if length == state.max_steps and 0 < state.global_step < length:
+            length -= state.global_step - taken
+            if not taken:  # the checkpoint held no scheduler
+                self.pilot.replan(length)
+        if self.decay_on_stop:
+            undo_stop(self.pilot, length, _stopped_early(state))
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.epoch_began_at = state.global_step
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # An epoch without a step means that the data has run out.
+        if self.decay_on_stop and self.epoch_began_at < state.global_step < state.max_steps:
             if control.should_training_stop:
                 self.pilot.decay()
             control.should_training_stop = self.pilot.finished
 
-    on_evaluate = on_step_end
+    on_log = on_save = on_epoch_end = on_evaluate
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_evaluate(args, state, control)
+        if self.decay_on_stop and self.pilot.finished:  # so that the decayed model competes
+            control.should_evaluate |= args.eval_strategy == "steps"
+            control.should_save |= args.save_strategy == "steps"
+
+
+def _stopped_early(state: Any) -> bool:
+    """By what the checkpoint says of `EarlyStoppingCallback`."""
+    saved = state.stateful_callbacks.get("EarlyStoppingCallback", [])
+    return any(
+        each["attributes"]["early_stopping_patience_counter"]
+        >= each["args"]["early_stopping_patience"]
+        for each in (saved if isinstance(saved, list) else [saved])
+    )
 
 
 def _split_by_role(optimizer: Optimizer, model: nn.Module) -> None:
