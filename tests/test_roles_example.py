@@ -176,3 +176,10 @@ def test_the_groups_print_as_a_table_and_are_a_list():
     optimizer = torch.optim.Adam([*groups, {"params": [nn.Parameter(Y.clone())]}])
     assert through_a_file(optimizer.state_dict())["param_groups"][0]["role"] == "input"
     assert str(copy.deepcopy(groups)) == str(groups)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+def test_a_scripted_model():
+    scripted, expected = torch.jit.script(network()), param_groups(network()).roles
+    assert param_groups(scripted).roles == expected
+    assert param_groups(scripted, example=torch.ones(2, 8)).roles == expected

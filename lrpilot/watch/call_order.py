@@ -53,11 +53,8 @@ def parameters_in_use_order(
     module: nn.Module, prefix: str = "", outer: Sequence[str] = ()
 ) -> Iterator[tuple[str, nn.Module, Tensor]]:
     """The full name, the owner and the tensor of each use. A tied one comes once for each owner."""
-    parts = {
-        key: part
-        for key, part in (module._parameters | module._modules).items()
-        if part is not None
-    }
+    own = [*module._parameters.items(), *module._modules.items()]  # no dicts in TorchScript
+    parts = {key: part for key, part in own if part is not None}
     plain = isinstance(module, nn.Sequential) or not module._modules
     used = [] if plain else list(_used_names(type(module), "forward", set()))
     used = list(outer) if isinstance(module, nn.ModuleDict | nn.ParameterDict) else used
