@@ -11,6 +11,8 @@ from hatchling.builders.wheel import WheelBuilder
 from support import ROOT, TINY_FLAGS
 
 PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-compile"]
+BUDGET = ["--workers", "1", "--gpu-ids", "-1", "--max-episodes", "2"]
+BEST = "trained_models/LRPilot-v0.best.dat"
 MODEL = """
 import math
 from torch import nn
@@ -55,16 +57,22 @@ def test_the_installed_command_trains_and_tests_beside_the_users_model_and_utils
     (tmp_path / "utils").mkdir()  # with no __init__.py, any utils.py on the path would win
     (tmp_path / "utils/sizes.py").write_text("WIDTH = 7")
     own = ["--architecture", "model:build"]
-    budget = ["--workers", "1", "--gpu-ids", "-1", "--max-episodes", "2"]
-    output = lrpilot("train", *TINY_FLAGS.split(), *own, *budget)
+    output = lrpilot("train", *TINY_FLAGS.split(), *own, *BUDGET)
     assert "on fashion-mini), fine-tuning the shipped controller" in output
     assert "failed" not in output
     assert "Verdict" in output
-    best = "trained_models/LRPilot-v0.best.dat"
-    assert f"lrpilot test {best}" in output
+    assert f"lrpilot test {BEST}" in output
 
     shutil.rmtree(tmp_path / "utils")
     (tmp_path / "utils.py").write_text("WIDTH = 7")
     (tmp_path / "model.py").write_text(MODEL.replace(".sizes as utils", ""))
-    report = lrpilot("test", best, *own, "--json", "--num-episodes", "1")
+    report = lrpilot("test", BEST, *own, "--json", "--num-episodes", "1")
     assert json.loads(report)["val_loss_mean"] > 0
+
+
+def test_the_example_task_trains_a_controller_and_then_uses_it(site, tmp_path):
+    shutil.copy(ROOT / "examples/own_task.py", tmp_path)
+    train = ["-m", "lrpilot", "train", "--task", "own_task:task", "--steps", "10", *BUDGET]
+    assert "Verdict" in call([sys.executable, *train], tmp_path, PYTHONPATH=str(site))
+    output = call([sys.executable, "own_task.py", BEST], tmp_path, PYTHONPATH=str(site))
+    assert float(output.split()[-1]) < 0.8
