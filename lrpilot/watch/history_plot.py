@@ -29,7 +29,8 @@ def _draw_rates(
     panel: Any, driver: EpisodeDriver, writer: GroupWriter, taken: list[Controls]
 ) -> None:
     caps = {entry["step"]: entry["max_lr"] for entry in driver.history if "max_lr" in entry}
-    most, curves = driver.first_plan[2], {}
+    most = driver.first_plan[2]
+    curves: dict[str, list[float]] = {}
     for step, controls in enumerate(taken):
         most = caps.get(step, most)
         for name, rate in named_rates(writer, controls, most).items():

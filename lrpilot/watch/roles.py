@@ -111,7 +111,8 @@ def _overruled(model: nn.Module, roles: Mapping[str, str]) -> dict[int, str]:
         raise UserError(f'roles is {roles!r}; it must be a dict such as {{"heads.*": "output"}}.')
     tensors = dict(model.named_parameters(remove_duplicate=False))
     names = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()} | tensors
-    chosen, problems = {}, []
+    chosen: dict[int, str] = {}
+    problems = []
     for pattern, role in roles.items():
         matches = fnmatch.filter(names, pattern) or fnmatch.filter(names, f"{pattern}.*")
         chosen |= {id(names[name]): role for name in matches}
