@@ -18,6 +18,7 @@ _COLOURS = (ACCENT, *PALETTE)
 _MARKERS = "osD^vPX*<>"
 _DASHES = ("--", "-.", ":", (0, (6, 1, 1, 1, 1, 1)))
 _REACH = 1.5  # how far beyond the contenders another method still widens an axis, in their spans
+_NEIGHBOURS = 2  # rates that are drawn on each side of a sweep's chosen one
 
 
 def _contends(row: Row) -> bool:
@@ -55,22 +56,23 @@ def _titled(figure: Figure, title: str) -> Figure:
 
 
 def _draw_sweeps(panel: Any, rows: list[Row]) -> None:
-    """A method without a rate is a level line."""
-    beside_best = []
+    """Each sweep around its chosen rate. A method without a rate is a level line."""
+    others = [row.mean() for row in rows]
     for index, row in enumerate(rows):
         rates, look = list(row.sweep), _look(index, row)
-        means = [row.mean(rate=rate) for rate in rates]
         if row.rate:
+            best = rates.index(row.rate)
+            rates = rates[max(0, best - _NEIGHBOURS) : best + _NEIGHBOURS + 1]
+            means = [row.mean(rate=rate) for rate in rates]
             panel.plot(rates, np.array(means, dtype=float), **look)
-            beside_best += means[max(0, rates.index(row.rate) - 1) : rates.index(row.rate) + 2]
-        elif means[0] is not None:
-            across = panel.get_yaxis_transform()
-            spots = [0, 0.04 + 0.04 * (index % 20), 1]
-            panel.plot(spots, means * 3, transform=across, markevery=[1], **look)
+            others += means
+        elif (mean := row.mean()) is not None:
+            across, marked = np.linspace(0, 1, 41), (1 + index % 9, 10)
+            transform = panel.get_yaxis_transform()
+            panel.plot(across, [mean] * 41, transform=transform, markevery=marked, **look)
     core = [row.mean() for row in rows if _contends(row)]
-    panel.set(
-        xscale="log", xlabel="peak rate", ylim=_span(core, beside_best + [r.mean() for r in rows])
-    )
+    panel.set(xscale="log", xlabel="peak rate", ylim=_span(core, others))
+    plain_ticks(panel.xaxis)
 
 
 def _draw_standings(panel: Any, rows: list[Row], task: BaseTask) -> None:
