@@ -3,6 +3,7 @@
 The lists here record those formats, and so never follow the present tables.
 """
 
+import math
 from typing import Any
 
 FORMAT = 4  # of checkpoints and of schedulers' states
@@ -48,5 +49,7 @@ def upgraded_run(state: Stored) -> Stored:
     rule = state["rule"] | {"kind": _KINDS.get(state["rule"]["kind"], state["rule"]["kind"])}
     for key in {"offsets", "previous_offsets"} & set(rule):
         rule[key] = dict(zip(_ACTIONS[1:], rule[key], strict=True))
+    if "first_plan" not in state:  # before a plan could change
+        state = state | {"first_plan": [rule["total_steps"], False, rule.get("max_lr", math.inf)]}
     upgraded = {"rule": rule, "actor": _actor(state["actor"], rule["kind"] != "direct")}
     return {"brake": None, "action_names": _ACTIONS} | state | upgraded | {"format": FORMAT}

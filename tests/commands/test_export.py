@@ -9,11 +9,13 @@ from pathlib import Path
 import own_tasks
 import pytest
 import torch
+from support import ROOT
 from torch import nn
 
 from lrpilot import PilotLR, __version__, checkpoint, param_groups
 from lrpilot.commands.compare import methods
 from lrpilot.commands.compare.loop import Method, train
+from lrpilot.control.stored import controls_of
 
 TASK = "--task own_tasks:regression"
 
@@ -90,6 +92,18 @@ def test_a_saved_state_repeats_its_run(lrpilot, grouped):
             by_schedule(lambda model: torch.optim.Adam(model.parameters()))
     lrpilot(f"export --state run.pt {TASK} --overwrite")
     assert by_schedule(lambda model: torch.optim.Adam(model.parameters())) == wanted
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_the_rates_of_an_earlier_format_are_replayed(version):
+    state = torch.load(ROOT / f"tests/files/scheduler-format-{version}.pt")["scheduler"]
+    state = state["run"][0] if "run" in state else state
+    steps = controls_of(state)
+    decisions = [entry for entry in state["history"] if entry["step"] < len(steps)]
+    assert len(steps) == state["last_epoch"]
+    assert len(decisions) > 3
+    rates = [steps[entry["step"]].rate for entry in decisions]
+    assert rates == pytest.approx([entry["lr"] for entry in decisions])
 
 
 @pytest.mark.parametrize("name", ["train.py", "config.json", "data.csv"])
