@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from lrpilot.control.driver import VALIDATIONS
-from lrpilot.watch.shards import local_part
+from lrpilot.optim.shards import local_part
 
 # A GPU's loss is read this many steps later, when its copy has long arrived. The lag is fixed, and
 # not "whenever it is ready", so that all ranks and all repeats act on the same step.
 _LAG = 3
 
 
-def _mean(loss: Tensor | float) -> Tensor:
+def mean_of(loss: Tensor | float) -> Tensor:
     """A copy in float32, whatever the default type."""
     value = local_part(loss.detach()) if isinstance(loss, Tensor) else loss
     return torch.as_tensor(value, dtype=torch.float32).mean()
@@ -28,10 +28,10 @@ class Losses:
         self.lag = 0
 
     def observe(self, loss: Tensor | float, negated: bool) -> None:
-        self.observed.append(-_mean(loss) if negated else _mean(loss))
+        self.observed.append(-mean_of(loss) if negated else mean_of(loss))
 
     def observe_validation(self, loss: Tensor | float) -> None:
-        self.validations = [*self.validations, float(_mean(loss))][-VALIDATIONS:]
+        self.validations = [*self.validations, float(mean_of(loss))][-VALIDATIONS:]
 
     def take_mean(self) -> Tensor | None:
         losses, self.observed = self.observed, []

@@ -11,8 +11,9 @@ from torch.nn.parameter import is_lazy
 from lrpilot.control.controls import ROLES, VECTOR_ROLES
 from lrpilot.control.features import network_features
 from lrpilot.control.rules import Reading
+from lrpilot.optim.shards import is_sharded
 from lrpilot.watch.groups import role_of
-from lrpilot.watch.shards import coordinates, is_sharded, read_shard
+from lrpilot.watch.shards import coordinates, read_shard
 
 LAYERS = 16
 COORDINATES = 512

@@ -15,12 +15,13 @@ from torch.optim import Optimizer
 
 from lrpilot.control.rules import Reading
 from lrpilot.errors import UserError
+from lrpilot.optim.shards import is_sharded, local_part
 from lrpilot.watch import compiled, misuse
 from lrpilot.watch.groups import GroupWriter, rate_on_host
 from lrpilot.watch.nesting import innermost
 from lrpilot.watch.probe import Probe
 from lrpilot.watch.sampled import SampledWeights
-from lrpilot.watch.shards import is_sharded, join_shards, local_part
+from lrpilot.watch.shards import join_shards
 from lrpilot.watch.traits import Group, stored_momentum
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -29,7 +30,7 @@ _UNHEARD_STEPS = 50
 
 class Sensor:
     def __init__(self, optimizer: Optimizer, groups: int = 0) -> None:
-        """It samples the groups that there are now: later ones would change the features' meaning."""
+        """It samples the present groups: later ones would change what the features mean."""
         self.optimizer = innermost(optimizer)
         self.groups, self.writer = len(self.optimizer.param_groups), GroupWriter(self.optimizer)
         # Calls are counted by their first tensor, since DeepSpeed makes one for each group.

@@ -1,6 +1,5 @@
 """Reads coordinates of a sharded tensor (FSDP2, tensor parallelism) without gathering it."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-def is_sharded(tensor: Tensor) -> bool:
-    # The module is slow to import, and no such tensor exists until somebody has done so.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local_part(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor
+from lrpilot.optim.shards import is_sharded
 
 
 def coordinates(index: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:

@@ -1,0 +1,1 @@
+"""`Pilot`'s step: its direction, decay and averaging. Nothing here knows of the controller."""

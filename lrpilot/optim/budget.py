@@ -1,0 +1,86 @@
+"""How many directions each matrix can afford to have whitened, by counted work and memory."""
+
+import statistics
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+from torch.utils._pytree import tree_leaves
+
+_RANKS = (128, 96, 64, 48, 32, 24, 16, 12, 8, 4, 0)
+_SHARE = 0.06  # of a layer's own multiplications, forward and backward
+_FREE_WORK = 3e6  # multiplications that take no longer than the calls around them
+_FREE_STATE = 65_536  # numbers
+_LEAST_COST = 8  # below this rank a product is as slow as reading the matrix
+_USUAL_USES = 256
+
+
+class Matrix(NamedTuple):
+    height: int
+    width: int
+    uses: float  # how many vectors it multiplies in a step
+    is_table: bool  # its rows are looked up, so that mixing them would move the absent ones
+
+    def ranks(self, most: int) -> tuple[int, int]:
+        """Among its rows, and among its columns."""
+        columns = 0 if self.is_table or self.height == 1 else min(most, self.height)
+        return 0 if self.width == 1 else min(most, self.width), columns
+
+    def affords(self, most: int) -> bool:
+        size, ranks = self.height * self.width, self.ranks(most)
+        # A side takes three products a step, on average. Its eigenvectors take about 6 rank^3.
+        work = sum(3 * size * max(rank, _LEAST_COST) + 6 * rank**3 for rank in ranks if rank)
+        return work <= _SHARE * 3 * size * self.uses + _FREE_WORK
+
+    def state(self, most: int) -> int:
+        rows, columns = self.ranks(most)
+        return rows * (2 * self.width + 1) + columns * (2 * self.height + 1)
+
+
+def choose_ranks(matrices: list[Matrix], room: float) -> list[tuple[int, int]]:
+    """The highest that the work allows, and that fit into `room` numbers of state together."""
+    own = [next(rank for rank in _RANKS if matrix.affords(rank)) for matrix in matrices]
+    for most in _RANKS:
+        chosen = [min(rank, most) for rank in own]
+        if sum(map(Matrix.state, matrices, chosen)) <= max(room, _FREE_STATE):
+            break
+    return list(map(Matrix.ranks, matrices, chosen))
+
+
+class _Count:
+    """A forward hook. It is no closure, so that a model that has it can be pickled."""
+
+    uses = 0
+
+    def __call__(self, layer: nn.Module, inputs: Any, outputs: Any) -> None:
+        first = next((leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)), None)
+        if first is not None and torch.is_grad_enabled() and first.dim() and not first.is_nested:
+            channels_first = first.dim() > 3 or (isinstance(layer, _ConvNd) and first.dim() > 2)
+            self.uses = first.numel() // max(1, first.shape[1 if channels_first else -1])
+
+
+class UseCounter:
+    """Watches the forward passes before the first step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.counts: dict[str, _Count] = {}
+        handles = []
+        for name, layer in model.named_modules():
+            has_matrix = any(weight.dim() > 1 for weight in layer.parameters(recurse=False))
+            if has_matrix and not isinstance(layer, torch.jit.ScriptModule):
+                handles.append(layer.register_forward_hook(self.counts.setdefault(name, _Count())))
+        self.stop = weakref.finalize(self, _remove, handles)
+
+    def uses(self) -> Mapping[str, float]:
+        """By the layer's name. One that was not called is taken for a typical one."""
+        known = [count.uses for count in self.counts.values() if count.uses]
+        typical = statistics.median(known or [_USUAL_USES])
+        return {"*": typical} | {name: count.uses or typical for name, count in self.counts.items()}
+
+
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()

@@ -1,0 +1,32 @@
+"""Steps for weights that are no layer: a temperature, a rate of cooling, a mean in raw units.
+
+A rate that suits the matrices says nothing of how far such a number must travel. So each has a
+stride of its own, which lengthens while its gradient keeps its sign and shortens in noise.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lrpilot.optim.shards import local_part
+
+MOST_NUMBERS = 16  # a longer vector in a network is a layer's gain or bias
+_STEADY = 0.4  # the momentum over the gradient's size; noise gives 0.2, and one sign gives 1
+_PACE = 0.2
+_LEAST = 0.01  # of a typical weight
+
+
+def first_size(weight: Tensor, typical: float) -> Tensor:
+    return torch.where(weight == 0, typical, weight.abs().clamp(min=_LEAST * typical))
+
+
+def move(weight: Tensor, step: Tensor, state: dict[str, Any], typical: float) -> None:
+    """`step` is Adam's for a weight of the `typical` size. All tensors are this rank's parts."""
+    first, stride, mean, square = (
+        local_part(state[key]) for key in ("first_size", "stride", "exp_avg", "exp_avg_sq")
+    )
+    weight.addcmul_(step, stride, value=1 / typical)
+    steadiness = (mean.abs() / square.sqrt()).nan_to_num_(_STEADY).clamp_(max=1)
+    stride.mul_((_PACE * (steadiness - _STEADY)).exp_())
+    stride.clamp_(first.clamp(max=typical), torch.maximum(first, weight.abs()).clamp_(min=typical))

@@ -1,0 +1,38 @@
+"""What the first weights say about a model."""
+
+import statistics
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lrpilot.optim.shards import whole
+
+_LOOKED_AT, _ROUNDS, _MOST_ROWS = 12, 12, 2048
+_USUAL_SIZE = 0.1
+
+
+def _sample(weights: Iterable[Tensor]) -> list[Tensor]:
+    matrices = [w.detach() for w in weights if w.dim() > 1 and w.is_floating_point() and w.numel()]
+    chosen = matrices[:: -(-len(matrices) // _LOOKED_AT) or 1]
+    return [whole(matrix)[:_MOST_ROWS].flatten(1).float() for matrix in chosen]
+
+
+def _has_structure(matrix: Tensor) -> bool:
+    """Whether a direction stands out from those of independent random numbers of this size."""
+    edge = matrix.square().mean().sqrt() * sum(side**0.5 for side in matrix.shape)
+    vector = matrix[matrix.norm(dim=1).argmax()]
+    for _ in range(_ROUNDS):
+        vector = torch.nn.functional.normalize(matrix @ vector @ matrix, dim=0)
+    return bool((matrix @ vector).norm() > (1.05 + 2 / min(matrix.shape)) * edge)
+
+
+def looks_trained(weights: Iterable[Tensor]) -> bool:
+    """Training leaves strong directions in a matrix, and so do some initialisations by hand."""
+    return any(map(_has_structure, _sample(weights)))
+
+
+def typical_size(weights: Iterable[Tensor]) -> float:
+    """Of the numbers in the matrices."""
+    sizes = [float(matrix.square().mean().sqrt()) for matrix in _sample(weights)]
+    return statistics.median([size for size in sizes if size] or [_USUAL_SIZE])
