@@ -1,4 +1,4 @@
-"""A learning-rate scheduler that is learned by reinforcement learning.
+"""An optimizer and a scheduler whose settings are learned by reinforcement learning.
 
 Importing the package registers its Gymnasium environments.
 """
@@ -10,13 +10,15 @@ from lrpilot.envs import register
 
 if TYPE_CHECKING:
     from lrpilot.fitting import fit
+    from lrpilot.pilot import Pilot
     from lrpilot.scheduler import PilotLR
     from lrpilot.tasks.own import Task
     from lrpilot.watch.roles import param_groups
 
 __version__ = "0.1.0"
-__all__ = ["PilotLR", "Task", "fit", "param_groups"]
+__all__ = ["Pilot", "PilotLR", "Task", "fit", "param_groups"]
 _HOMES = {
+    "Pilot": "pilot",
     "PilotLR": "scheduler",
     "Task": "tasks.own",
     "fit": "fitting",

@@ -20,6 +20,7 @@ from lrpilot.errors import UserError
 from lrpilot.files import write_atomically
 
 SHIPPED = Path(__file__).parent / "pretrained" / "controller.dat"
+SHIPPED_PILOT = SHIPPED.with_name("pilot.dat")
 _KEYS = {
     "episodes": int,
     "updates": int,
@@ -31,9 +32,11 @@ _KEYS = {
 }
 
 
-def shipped_for(controls: str) -> Path:
+def shipped_for(controls: str, pilot: bool = False) -> Path:
     """A controller of all controls needs features that the level's environment lacks."""
-    return SHIPPED if controls == "all" else SHIPPED.with_name("level.dat")
+    if controls != "all":
+        return SHIPPED.with_name("level.dat")
+    return SHIPPED_PILOT if pilot else SHIPPED
 
 
 def save(state: dict[str, Any], path: Path) -> None:

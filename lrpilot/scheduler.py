@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lrpilot import checkpoint as checkpoints
+from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import ENV_IDS, make_rule
 from lrpilot.control.rules import Reading
@@ -27,6 +28,7 @@ from lrpilot.watch.groups import own_momentum, role_of
 from lrpilot.watch.losses import Losses
 from lrpilot.watch.ranks import Ranks, is_first
 from lrpilot.watch.sensor import Sensor
+from lrpilot.watch.sizes import decay_unit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,6 +43,8 @@ class PilotLR(LRScheduler):
         optimizer: its own rates only set the ratios between its groups. Groups from
             `param_groups` let a controller with all controls set each role's rate and the momentum.
         total_steps: optimizer steps in the whole run. With None the rate holds up until `decay`.
+        steps_per_epoch: optimizer steps in one pass over the data, so that the controller knows how
+            often the data is repeated.
         checkpoint: a controller of your own, in place of the shipped one.
         max_lr: no group's rate ever exceeds this.
         validate: for controllers that observe validation data. Returns the validation loss and the
@@ -50,6 +54,7 @@ class PilotLR(LRScheduler):
         process_group: the ranks that must agree. None is those that share the weights, and False
             this one alone.
         momentum: False keeps the optimizer's own.
+        weight_decay: True lets it set AdamW's weight decay too, unless the weights are pretrained.
         verbose: at the first step, say on stderr what it takes over.
 
     `history` lists every decision, back-off and change of plan.
@@ -60,16 +65,19 @@ class PilotLR(LRScheduler):
         optimizer: Optimizer,
         total_steps: int | None,
         *,
+        steps_per_epoch: float | None = None,
         checkpoint: str | os.PathLike | None = None,
         max_lr: float | None = None,
         validate: Callable[[], tuple[Tensor | float, Tensor]] | None = None,
         back_off: bool = True,
         process_group: Any = None,
         momentum: bool = True,
+        weight_decay: bool = False,
         verbose: bool = True,
     ) -> None:
         self._asked_steps = misuse.checked_length(total_steps)
         misuse.check("max_lr", max_lr, POSITIVE)
+        misuse.check("steps_per_epoch", steps_per_epoch, POSITIVE)
         self._max_lr, traits = max_lr, misuse.checked_traits(optimizer)
         path = checkpoints.SHIPPED if checkpoint is None else checkpoint
         state = checkpoints.load(path)
@@ -89,6 +97,9 @@ class PilotLR(LRScheduler):
         )
         rule.max_lr = math.inf if max_lr is None else float(max_lr)
         rule.timetable.open_ended = total_steps is None
+        if isinstance(rule, AllControlsRule):
+            rule.steps_per_epoch = steps_per_epoch and float(steps_per_epoch)
+            rule.decay_unit = decay_unit(optimizer) if weight_decay else None
         if rule.observes_validation and validate is None:
             raise UserError(
                 f"{path} observes validation data. Pass validate=, a function that returns the "

@@ -16,6 +16,9 @@ REACH, SHAPE_FEATURES = CONTROLS["level_offset"].span, SHAPES
 MOST_REACH = 0.5  # see `KindFeatures.reach`; the level climbs no further
 # Of the first loss. SGD's steps then fade with the gradient, and hide a rate that is unstable.
 _SOLVED = 0.01
+# Weight decay times a typical weight's size. The best falls as one over the steps in a pass (Wang
+# and Aitchison, arXiv 2405.13698). The first pass repeats nothing, so it does not count.
+_DECAY, _LEAST_DECAY, _SHORTEST_PASS, _MOST_PASSES = 1.2, 1e-3, 10, 200
 
 
 @dataclass
@@ -27,6 +30,8 @@ class AllControlsRule(LevelRule):
 
     own_momentum: float | None = None  # None leaves the momentum alone
     has_roles: bool = True
+    decay_unit: float | None = None  # one over a typical weight; None leaves the decay alone
+    steps_per_epoch: float | None = None
     # Logs of each control over its neutral value. One that is missing is neutral.
     offsets: dict[str, float] = field(default_factory=dict)
     previous_offsets: dict[str, float] = field(default_factory=dict)
@@ -74,7 +79,19 @@ class AllControlsRule(LevelRule):
         if momentum is not None and self.own_momentum is not None and not self.adaptive:
             level *= (1 - momentum) / (1 - self.own_momentum)  # SGD sums what Adam averages
         rate = min(super().rate(step) * level, LEVEL_BOUNDS[1], self.max_lr)
-        return Controls(rate, factors, momentum)
+        return Controls(rate, factors, momentum, self._weight_decay(step))
+
+    @property
+    def passes(self) -> float:
+        """Over the data, in the whole run. Data of an unknown size counts as not repeated."""
+        return min(self.planned_steps / (self.steps_per_epoch or math.inf), _MOST_PASSES)
+
+    def _weight_decay(self, step: int) -> float | None:
+        if self.decay_unit is None:
+            return None
+        repeated = 1 - 1 / max(1.0, self.passes)
+        usual = _DECAY * repeated / max(self.steps_per_epoch or 0, _SHORTEST_PASS)
+        return self.value("decay", step) * max(usual, _LEAST_DECAY) * self.decay_unit
 
     def rate(self, step: int) -> float:
         return self.controls(step).rate
@@ -94,6 +111,9 @@ class AllControlsRule(LevelRule):
             "bow": 1.5 * tilt**2 - 0.5,
             "own_momentum": 0.0 if own is None else -math.log10(1 - own),
             "has_roles": self.has_roles,
+            "steers_decay": self.decay_unit is not None,
+            "log_passes": math.log(max(1.0, self.passes)) / 2,
+            "log_passes_done": math.log(max(1.0, self.passes * self.progress)) / 2,
         }
         features |= self.validation.update(reading.validations, self.loss.log_mean)
         if reading.sample is None or reading.weights_per_sample is None:

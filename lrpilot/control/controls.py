@@ -24,6 +24,8 @@ CONTROLS = {
     **{role: Control({"roles": {"constant": 0.6}}, shown_by=f"{role}_slope") for role in ROLES},
     # A factor on the number of steps that the momentum remembers.
     "momentum": Control({"momentum": {"constant": 0.6}}, shown_by="own_momentum"),
+    # A factor on the weight decay that the passes over the data call for.
+    "decay": Control({"decay": {"constant": 0.9}}, shown_by="steers_decay"),
 }
 # The environment's action. Only the level's step compounds; `action_range` bounds it.
 ACTIONS = ("level_step", *CONTROLS)
@@ -33,6 +35,7 @@ class Controls(NamedTuple):
     rate: float  # the level times the base schedule
     factors: tuple[float, ...] = EVEN  # on the rate, for each of ROLES
     momentum: float | None = None  # None keeps the optimizer's own
+    weight_decay: float | None = None  # of the matrices, as AdamW takes it; likewise
 
     def rate_of(self, role: str | None) -> float:
         return self.rate * self.factors[ROLES.index(role)] if role in ROLES else self.rate

@@ -68,6 +68,9 @@ ALL_FEATURES = (
     "has_validation",
     "validation_over_best",
     "validation_gap",
+    "steers_decay",
+    "log_passes",
+    "log_passes_done",
 )
 TINY = 1e-30
 

@@ -19,7 +19,7 @@ from lrpilot.envs.options import EnvOptions, checked_options
 from lrpilot.envs.returns import RewardScale
 from lrpilot.errors import UserError
 from lrpilot.tasks.base import BaseTask
-from lrpilot.tasks.family.draw import draw_task
+from lrpilot.tasks.family.draw import draw_task, with_pilot
 from lrpilot.tasks.making import find_device, make_task
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.base import Trainees
@@ -111,6 +111,7 @@ class EpisodeBatch:
     def _draw(self, seed: int, options: EnvOptions) -> BaseTask:
         if (seed, options) not in self._drawn:
             task = draw_task(seed, self.device, options.download)
+            task = with_pilot(task) if options.trainee_optimizer == "pilot" else task
             self._drawn[seed, options] = dataclasses.replace(
                 task, steps=options.steps or task.steps
             )
@@ -135,15 +136,20 @@ class EpisodeBatch:
 
     def _train(self, trainees: Trainees, rows: Rows) -> dict[str, Tensor]:
         drivers = {row: self.episodes[i].driver for i, row in rows.items()}
+        pilot = trainees.pilot
 
         def guard(losses: list[float]) -> dict[int, list[Controls]]:
             running = [row for row, driver in drivers.items() if driver.step < driver.rule.end]
-            return {
-                row: drivers[row].plan() for row in running if drivers[row].advance([losses[row]])
-            }
+            changed = [row for row in running if drivers[row].advance([losses[row]])]
+            if pilot is not None:
+                pilot.follow(drivers[0])
+                if drivers[0].finished:
+                    pilot.settle(on_best=pilot.best_step() is not None)
+            return {row: drivers[row].plan() for row in changed}
 
         # A GPU is not held up for the guard: there a back-off comes at the window's end.
         guarded = not trainees.on_cuda and any(driver.alarm for driver in drivers.values())
+        guarded |= pilot is not None
         plans = [drivers[row].plan() if row in drivers else [] for row in range(trainees.size)]
         window = trainees.train(plans, guard if guarded else None, self._validation_steps(rows))
         validates = any(self.episodes[i].validates for i in rows)
@@ -202,11 +208,16 @@ def _make_trainees(
 ) -> dict[int, tuple[Trainees, int]]:
     if not (isinstance(task, TensorTask) and task.resident):
         return {i: (PlainTrainee(task, seed), 0) for i, seed in seeds.items()}
+    is_pilot = task.optimizer.name == "pilot"
     suits = task.stacks_well and options.fast and options.precision in ("auto", "fp32")
-    if len(seeds) > 1 and (suits if options.stack is None else options.stack):
+    if len(seeds) > 1 and (suits if options.stack is None else options.stack) and not is_pilot:
         stack = Stack(task, list(seeds.values()), graph=options.fast)
         return {i: (stack, row) for row, i in enumerate(seeds)}
-    settings = (options.fast, _precision(task, options), options.controls == "level")
+    settings = (
+        options.fast,
+        _precision(task, options),
+        options.controls == "level" and not is_pilot,
+    )
     # Graphs that run at once would race for the GPU's one random generator.
     lanes = {i: 0 if task.draws_randomness else i for i in seeds}
     return {i: (Trainee(task, seed, *settings, lanes[i]), 0) for i, seed in seeds.items()}

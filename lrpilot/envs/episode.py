@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
 from lrpilot.control.rules import OBSERVATION_BOUND, Reading, Rule
@@ -45,6 +46,8 @@ class Episode(ABC):
         rule = make_rule(
             env_id, *shape, traits.adaptive, options.controls, traits.momentum, traits.has_roles
         )
+        if isinstance(rule, AllControlsRule):
+            rule.steps_per_epoch, rule.decay_unit = task.steps_per_epoch, traits.decay_unit
         backs_off = FORMULATIONS[env_id, options.controls].backs_off
         self.driver = EpisodeDriver(
             rule, backs_off if options.back_off is None else options.back_off

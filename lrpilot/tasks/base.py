@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lrpilot.pilot import Unsteered
 from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.watch.groups import own_momentum, own_rate, role_of
 from lrpilot.watch.roles import param_groups
+from lrpilot.watch.sizes import decay_unit
 from lrpilot.watch.traits import traits_of
 
 VALIDATIONS = 8  # in a run that hands over its validation loss
@@ -23,6 +25,11 @@ class OptimizerTraits(NamedTuple):
     adaptive: bool
     momentum: float | None  # its own, if that can be steered
     has_roles: bool
+    decay_unit: float | None = None  # if the weight decay is steered, as `Pilot`'s is
+
+    @property
+    def is_pilot(self) -> bool:
+        return self.decay_unit is not None
 
 
 class Score(NamedTuple):
@@ -98,6 +105,11 @@ class BaseTask(ABC):
         known = name.isidentifier() and name != "loss"
         return "loss" if self.metric is None else name if known else "metric"
 
+    @property
+    def steps_per_epoch(self) -> float | None:
+        """If the controller is told it."""
+        return None
+
     def validates_after(self, step: int) -> bool:
         """Whether the controller is told the validation loss after this step, counted from 0."""
         return step * self.validations // self.steps < (step + 1) * self.validations // self.steps
@@ -127,8 +139,9 @@ class BaseTask(ABC):
         optimizer = self.optimizer_for(self.new_model(0))
         groups = optimizer.param_groups
         rate, has_roles = max(map(own_rate, groups)), any(map(role_of, groups))
+        unit = decay_unit(optimizer) if isinstance(optimizer, Unsteered) else None
         adaptive = traits_of(optimizer).adaptive
-        return OptimizerTraits(rate, adaptive, own_momentum(optimizer), has_roles)
+        return OptimizerTraits(rate, adaptive, own_momentum(optimizer), has_roles, unit)
 
     def randomness(self, seed: int) -> PrivateRandomness:
         return PrivateRandomness(self.device, seed)

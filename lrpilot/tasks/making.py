@@ -89,6 +89,6 @@ def _classifier(
         batch_size=options.batch_size,
         steps=options.steps or decisions * (epoch if steps_each == "epoch" else int(steps_each)),
         augment=options.augment,
-        stacks_well=options.architecture in stackable,
+        stacks_well=options.architecture in stackable and options.trainee_optimizer != "pilot",
     )
     return dataclasses.replace(task, draws_randomness=try_classifier(task))

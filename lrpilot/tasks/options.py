@@ -53,7 +53,9 @@ class TaskOptions:
     )
     augment: bool = option(False, "shift and flip training images at random")
     trainee_optimizer: str = option(
-        "adam", "the trainee's optimizer; sgd has momentum 0.9", choices=("adam", "adamw", "sgd")
+        "adam",
+        "the trainee's optimizer; sgd has momentum 0.9",
+        choices=("adam", "adamw", "sgd", "pilot"),
     )
     weight_decay: float = option(0.0, "the trainee's weight decay", NOT_NEGATIVE)
 
@@ -70,6 +72,8 @@ def overruled(given: dict[str, Any]) -> list[str]:
     """A note if flags are given that another one makes pointless."""
     winner = next((name for name in ("task", "family") if given.get(name)), None)
     idle = [flag_name(name) for name in (*CLASSIFIER_OPTIONS, "update_freq") if name in given]
+    if winner == "family" and given.get("trainee_optimizer") == "pilot":
+        idle.remove(flag_name("trainee_optimizer"))
     return (
         [f"Note: {flag_name(winner)} leaves {', '.join(idle)} unused."] if winner and idle else []
     )

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import COUNT, POSITIVE, WHOLE
+from lrpilot.pilot import Pilot, Unsteered
 from lrpilot.tasks import sources
 from lrpilot.tasks.base import VALIDATIONS, BaseTask, Score, evaluating
 from lrpilot.tasks.blame import blamed_on
@@ -43,7 +44,7 @@ class Task(BaseTask):
             that returns an iterator. Without `test`, `compare` reports on half of `val`.
         loss: from the model and a batch, which is on the device, to the batch's mean loss.
         optimizer: from `param_groups(model)` to an optimizer. The rate that it is built with is
-            the untuned default that a controller is compared with.
+            the untuned default that a controller is compared with. Or `lrpilot.Pilot` itself.
         steps: optimizer steps in a run.
         clip: the largest norm of the gradient.
         metric: from the model and a held-out batch to the batch's mean score, such as accuracy.
@@ -58,7 +59,7 @@ class Task(BaseTask):
     train: Batches
     val: Batches
     loss: Callable[[nn.Module, Any], Tensor]
-    optimizer: Callable[[list[dict[str, Any]]], Optimizer]
+    optimizer: Callable[..., Optimizer]
     steps: int
     clip: float | None = None
     test: Batches | None = None
@@ -128,6 +129,12 @@ class Task(BaseTask):
             for part in self._endless
         ]
 
+    @property
+    def steps_per_epoch(self) -> float | None:
+        with contextlib.suppress(TypeError):  # a DataLoader of a stream has a `len` that raises
+            return len(self.train) or None  # type: ignore[arg-type]
+        return None
+
     def blaming(self, part: str) -> contextlib.AbstractContextManager[None]:
         return blamed_on(f"{self.name or 'Task'}: {part}")
 
@@ -156,6 +163,13 @@ class Task(BaseTask):
         with self.blaming("param_groups(model)"):
             example = sources.to_device(self.example, self.device)
             return param_groups(model, example=example, roles=self.roles)
+
+    def optimizer_for(self, model: nn.Module) -> Optimizer:
+        if self.optimizer is not Pilot:
+            return super().optimizer_for(model)
+        with self.blaming("Pilot(model)"):
+            example = sources.to_device(self.example, self.device)
+            return Unsteered(model, example=example, roles=self.roles)
 
     def new_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
         with self.randomness(0).active(), self._setting_up("optimizer(groups)"):

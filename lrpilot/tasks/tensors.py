@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lrpilot.pilot import Unsteered
 from lrpilot.tasks.base import BaseTask, Score, evaluating
 from lrpilot.tasks.examples import BatchOrder, Examples, TaskData, example_losses
 from lrpilot.tasks.randomness import seeds_varied
@@ -16,7 +17,7 @@ _EVALUATION_BATCH = 250
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """`name` is adam, adamw or sgd. `momentum` is Adam's first beta too."""
+    """`name` is adam, adamw, sgd or pilot. `momentum` is Adam's first beta too."""
 
     name: str = "adam"
     weight_decay: float = 0.0
@@ -74,6 +75,7 @@ class TensorTask(BaseTask):
     draws_randomness: bool = True  # as dropout does; False where that is known not to happen
     roles: bool = True  # False trains it as a plain optimizer would
     validations: int = 0
+    tells_passes: bool = True
     trained: bool = False  # whether its weights start from an earlier training
     usual_level: float | None = None  # where a sweep should start
 
@@ -89,6 +91,10 @@ class TensorTask(BaseTask):
     def notes(self) -> list[str]:
         return self.data.summary.splitlines()
 
+    @property
+    def steps_per_epoch(self) -> float | None:
+        return len(self.data.train) / self.batch_size if self.tells_passes else None
+
     def new_model(self, seed: int) -> nn.Module:
         with self.randomness(seed).active(), seeds_varied(seed), self.device:
             return self.build().to(self.device)
@@ -96,6 +102,9 @@ class TensorTask(BaseTask):
     def groups_of(self, model: nn.Module) -> list[dict[str, Any]]:
         groups = super().groups_of(model)
         return groups if self.roles else [{"params": [p for g in groups for p in g["params"]]}]
+
+    def optimizer_for(self, model: nn.Module) -> torch.optim.Optimizer:
+        return Unsteered(model) if self.optimizer.name == "pilot" else super().optimizer_for(model)
 
     def new_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return self.optimizer.build(groups, 1e-3 if self.optimizer.adaptive else 1e-2, fused=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lrpilot.control.controls import Controls
+from lrpilot.pilot import Unsteered
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.tasks.tensors import Evaluation
@@ -43,6 +44,12 @@ class Trainees(ABC):
         self.graph = GraphedStep(self.device) if graph and self.on_cuda else None
         self.sampling = False  # whether the step's gradients will be read
 
+    @property
+    def pilot(self) -> Unsteered | None:
+        """The optimizer, if it is `Pilot`'s."""
+        optimizer = getattr(self, "optimizer", None)
+        return optimizer if isinstance(optimizer, Unsteered) else None
+
     def train(
         self,
         rates: Sequence[Sequence[Controls | float]],
@@ -72,10 +79,12 @@ class Trainees(ABC):
                 losses[step] = self._step(batch, now)
                 if before is not None:
                     samples[step + 1] = torch.stack([before, self._weights(), self._gradients()], 1)
-                if step in validate_after:
-                    validations[validate_after.index(step)] = self.score("val").loss
                 for row, rest in guard(losses[step].tolist()).items() if guard else ():
                     plans[row][step + 1 :] = rest
+                if step in validate_after:
+                    validations[validate_after.index(step)] = loss = self.score("val").loss
+                    if self.pilot is not None:
+                        self.pilot.note_validation(float(loss))
         for part, saved in resting:
             part.copy_(saved)
         rows = [samples[length or longest][row] for row, length in enumerate(lengths)]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lrpilot.control.controls import Controls
 from lrpilot.fast import SmallMapConv, accelerate
+from lrpilot.pilot import Unsteered
 from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.base import LoneTrainee
@@ -85,7 +86,11 @@ class Trainee(ResidentTrainees, LoneTrainee):
         extra: dict[str, Any] = {"fused": True} if fast else {}
         if self.rate is not None and task.optimizer.adaptive and self.on_cuda:
             extra["capturable"] = True
-        self.optimizer = task.optimizer.build(groups, 1.0, **extra)
+        self.optimizer: torch.optim.Optimizer = (
+            Unsteered(self.model, groups)
+            if task.optimizer.name == "pilot"
+            else task.optimizer.build(groups, 1.0, **extra)
+        )
         self.writer = GroupWriter(self.optimizer)
         if self.rate is not None:
             self.optimizer.param_groups[0]["lr"] = self.rate
@@ -106,6 +111,8 @@ class Trainee(ResidentTrainees, LoneTrainee):
     def _load(self, row: int, seed: int) -> None:
         self.model.load_state_dict(self.task.new_model(seed).state_dict())
         self.randomness = self.task.randomness(seed + 1)
+        if self.pilot is not None:
+            self.pilot.forget()
         for state in self.optimizer.state.values():
             for tensor in filter(torch.is_tensor, state.values()):
                 tensor.zero_()

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lrpilot.control.controls import ROLES, Controls
+from lrpilot.control.controls import ROLES, VECTOR_ROLES, Controls
 from lrpilot.watch.traits import Group, Traits, momentum_of, traits_of
 
 _holders = WeakIdKeyDictionary()  # of each tensor that is a rate or a momentum, the group's id
@@ -154,6 +154,8 @@ class GroupWriter:
         for (group, rate), base in zip(self.written, self.base_lrs, strict=False):
             group.setdefault("initial_lr", base)
             group["lr"] = _filled(group["lr"], rate, group)
+            if controls.weight_decay is not None and role_of(group) not in VECTOR_ROLES:
+                group["weight_decay"] = controls.weight_decay
         self.write_momentum(controls.momentum)
         return rates
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT
+from lrpilot.optim.whitened_adamw import WhitenedAdamW
 from lrpilot.watch.nesting import algorithm_of, innermost
 from lrpilot.watch.traits import Traits, traits_of
 
@@ -92,6 +93,8 @@ def checked_traits(optimizer: Optimizer) -> Traits:
             "Optimizer whose __init__ has run. If there are several, give each its own PilotLR."
         )
     name, groups = type(algorithm_of(inner)).__name__, inner.param_groups
+    if isinstance(inner, WhitenedAdamW) and hasattr(inner, "scheduler"):
+        raise UserError("Pilot steers itself. Leave PilotLR out, or use it with AdamW.")
     if not any(group["params"] for group in groups):
         raise UserError(
             f"{name} holds no weights for PilotLR to watch, as under DeepSpeed's ZeRO stage 3. "

@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lrpilot.optim.shards import is_sharded, local_part
 from lrpilot.watch.nesting import innermost
-from lrpilot.watch.shards import is_sharded, local_part
 
 _PATIENCE, _DDP_PATIENCE = 10.0, 600.0  # seconds, for a rank whose scheduler has yet to step
 _VALUES = 256  # of each tensor, in a fingerprint

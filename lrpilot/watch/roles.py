@@ -129,13 +129,20 @@ def _overruled(model: nn.Module, roles: Mapping[str, str]) -> dict[int, str]:
 
 
 def roles_by_name(
-    model: nn.Module, example: Any = None, roles: Mapping[str, str] | None = None
+    model: nn.Module,
+    example: Any = None,
+    roles: Mapping[str, str] | None = None,
+    frozen: bool = False,
 ) -> dict[str, str]:
-    """For each weight that learns, role by role. The arguments are those of `param_groups`."""
+    """For each weight that learns, or is `frozen`, role by role. See `param_groups`."""
     if not isinstance(model, nn.Module):
         raise UserError(f"param_groups takes the model itself, not a {type(model).__name__}.")
     chosen = {} if roles is None else _overruled(model, roles)
-    names = {id(tensor): name for name, tensor in model.named_parameters() if tensor.requires_grad}
+    names = {
+        id(tensor): name
+        for name, tensor in model.named_parameters()
+        if tensor.requires_grad or (frozen and tensor.is_floating_point())
+    }
     found = _found_roles(model, example) | chosen
     pairs = [(names[key], role) for key, role in found.items() if key in names]
     return dict(sorted(pairs, key=lambda pair: ROLES.index(pair[1])))

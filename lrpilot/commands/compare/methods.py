@@ -14,6 +14,7 @@ from torch.optim import Optimizer, lr_scheduler
 from lrpilot.commands.compare.loop import Method, train
 from lrpilot.control.actor import Actor
 from lrpilot.control.rules import WARMUP_SHARE, warmup_and_decay
+from lrpilot.pilot import Pilot
 from lrpilot.scheduler import PilotLR
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.making import make_task
@@ -105,6 +106,7 @@ def pilot_lr(
     pilot = kind(
         optimizer,
         task.steps,
+        steps_per_epoch=task.steps_per_epoch,
         checkpoint=checkpoint,
         validate=validate,
         process_group=False,
@@ -112,6 +114,18 @@ def pilot_lr(
     )
     return Method(
         optimizer, pilot.step, observe_validation=pilot.observe_validation, scheduler=pilot
+    )
+
+
+def pilot(task: BaseTask, model: nn.Module, checkpoint: str | None = None) -> Method:
+    optimizer = Pilot(
+        model, task.steps, task.steps_per_epoch, checkpoint=checkpoint, process_group=False
+    )
+    return Method(
+        optimizer,
+        before_step=optimizer.observe,
+        observe_validation=optimizer.observe_validation,
+        scheduler=optimizer.scheduler,
     )
 
 

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lrpilot.control.rules import START_LEVEL
 from lrpilot.tasks.base import VALIDATIONS
 from lrpilot.tasks.examples import Examples
-from lrpilot.tasks.family import changes, designs, pretrained, problems, tables
+from lrpilot.tasks.family import changes, designs, pretrained, problems, tables, unusual
 from lrpilot.tasks.family.basic import (
     SHORTEST,
     affordable,
@@ -28,7 +28,8 @@ from lrpilot.tasks.family.problems import log_uniform, pick
 from lrpilot.tasks.family.recipe import OPTIMIZERS, Recipe
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
-PRETRAINED_EVERY, UNCENTRED_EVERY = 25, 7  # seeds
+PRETRAINED_EVERY, UNCENTRED_EVERY, UNUSUAL_EVERY, HOVERING_EVERY = 25, 7, 9, 17  # seeds
+_LONGEST_WITH_PILOT = 1000  # steps, since on these tiny networks one costs three of Adam
 _CPU = torch.device("cpu")
 
 
@@ -91,6 +92,11 @@ def _generative(rng: np.random.Generator, device: torch.device) -> TensorTask:
     return fewer_examples(task, round(log_uniform(rng, 200, 50_000)))
 
 
+def _unusual(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    task = _recipe(_from_design(rng, pick(rng, unusual.sines, unusual.constants)(rng), device))
+    return dataclasses.replace(task, optimizer=OptimizerSpec(), steps=min(task.steps, 500))
+
+
 def _other_batch(rng: np.random.Generator, task: TensorTask) -> TensorTask:
     normalises = any(isinstance(layer, _BatchNorm) for layer in task.new_model(0).modules())
     size = pick(rng, 256, 512, 1024, *([4] if normalises else [1, 2, 4]))
@@ -146,18 +152,37 @@ def _real(rng: np.random.Generator, device: torch.device) -> TensorTask:
     )
 
 
+def with_pilot(task: TensorTask) -> TensorTask:
+    changed: dict[str, Any] = {"other_optimizer": None} if isinstance(task, Recipe) else {}
+    if getattr(task, "other_optimizer", None):
+        changed["usual_level"] = None
+    # Decay would wear down the noise that such layers take to be there for good.
+    cancels = any(hasattr(layer, "cancelled") for layer in task.new_model(0).modules())
+    return _recipe(
+        task,
+        optimizer=OptimizerSpec("pilot"),
+        steps=min(task.steps, _LONGEST_WITH_PILOT),
+        roles=True,
+        tells_passes=task.tells_passes and not cancels,
+        **changed,
+    )
+
+
 def draw_task(seed: int, device: torch.device = _CPU, download: bool = False) -> TensorTask:
     """With `download`, one seed in PRETRAINED_EVERY fine-tunes a real pretrained network."""
     rng = np.random.default_rng([seed, 2])
     habits = {"roles": bool(rng.random() < 0.5), "validations": VALIDATIONS * (rng.random() < 0.25)}
+    habits["tells_passes"] = bool(np.random.default_rng([seed, 4]).random() < 0.7)
     if download and seed % PRETRAINED_EVERY == 0:
         return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
     kinds = (draw_basic, _table, _generative)
-    task = kinds[rng.choice(len(kinds), p=[0.73, 0.11, 0.16])](rng, device)
+    kind = kinds[rng.choice(len(kinds), p=[0.73, 0.11, 0.16])]
+    task = (_unusual if seed % UNUSUAL_EVERY == 0 else kind)(rng, device)
     if seed % UNCENTRED_EVERY == 0:
         task = _uncentred(task)
     if rng.random() < 0.12:
         task = _other_batch(rng, task)
-    if drawn := _trimmings(rng, task):
+    hovers = {"hover": 10.0 ** -(1 + seed % 3)} if seed % HOVERING_EVERY == 0 else {}
+    if drawn := _trimmings(rng, task) | hovers:
         task = _recipe(task, **drawn)
     return dataclasses.replace(affordable(task), **habits)  # type: ignore[arg-type]

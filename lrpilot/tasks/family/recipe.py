@@ -63,6 +63,7 @@ class Recipe(TensorTask):
     smoothing: float = 0.0  # of the labels, in training
     loss_scale: float = 1.0
     ramp: int = 0  # steps over which the loss's weight rises from next to nothing
+    hover: float = 0.0  # if set, the loss is noise of this size about 0, with the usual gradient
 
     @property
     def title(self) -> str:
@@ -79,7 +80,10 @@ class Recipe(TensorTask):
             yield *batch, self.loss_scale * min(1.0, step / (self.ramp or 1))
 
     def batch_loss(self, model: nn.Module, batch: Any) -> Tensor:
-        x, y, weight = batch
+        loss = self._weighted_loss(model, *batch)
+        return loss - loss.detach() + self.hover * torch.randn_like(loss) if self.hover else loss
+
+    def _weighted_loss(self, model: nn.Module, x: Tensor, y: Tensor, weight: float) -> Tensor:
         if self.smoothing and not y.is_floating_point():
             logits = model(x).flatten(0, -2)
             return weight * F.cross_entropy(logits, y.flatten(), label_smoothing=self.smoothing)
