@@ -12,7 +12,7 @@ from lrpilot.commands.compare.loop import train
 from lrpilot.commands.compare.methods import pilot_lr
 from lrpilot.tasks.family.draw import draw_task
 from scripts.supervised.imitate import informative
-from scripts.supervised.library import REPORTED_SEEDS, family_sweeps
+from scripts.supervised.library import REPORTED_SEEDS, Family
 
 
 def main():
@@ -24,7 +24,7 @@ def main():
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     seeds, best_rates, ratios = REPORTED_SEEDS[: args.tasks], [], []
-    for seed, sweep in zip(seeds, family_sweeps(seeds, args.sweeps), strict=True):
+    for seed, sweep in zip(seeds, Family(args.sweeps).sweeps(seeds), strict=True):
         if informative(sweep):
             task = draw_task(seed)
             method = functools.partial(pilot_lr, task, checkpoint=args.checkpoint)

@@ -22,11 +22,10 @@ from lrpilot.run.state import restore, snapshot
 from lrpilot.tasks.family.draw import PRETRAINED_EVERY
 from main import build_model
 from model import ActorCritic
-from scripts.supervised.imitate import imitate, informative
-from scripts.supervised.library import FIRST_FITTED_SEED, family_sweeps, practice_runs
+from scripts.supervised.imitate import REAL_COUNT, imitate, informative
+from scripts.supervised.library import FIRST_FITTED_SEED, Family
 from scripts.supervised.sweep import Sweep
 
-_REAL_COUNT = 3.0  # real pretrained networks are dear to sweep, and common in use
 _PRACTICE_COUNT = 0.7  # a task's practice runs, beside its sweep
 
 
@@ -53,11 +52,11 @@ def main() -> None:
     if args.latest_path.exists() or args.best_path.exists():
         raise UserError(f"{own.save_model_dir} holds a run. Choose another --save-model-dir.")
     seeds = range(FIRST_FITTED_SEED, FIRST_FITTED_SEED + own.tasks)
-    folder = Path(own.sweeps)
-    found = zip(seeds, family_sweeps(seeds, folder, own.download), strict=True)
+    family = Family(Path(own.sweeps), own.download)
+    found = zip(seeds, family.sweeps(seeds), strict=True)
     if not (sweeps := {seed: sweep for seed, sweep in found if informative(sweep)}):
         raise UserError("The rate mattered on none of these tasks. Give more --tasks.")
-    counts = [_REAL_COUNT if own.download and s % PRETRAINED_EVERY == 0 else 1.0 for s in sweeps]
+    counts = [REAL_COUNT if own.download and s % PRETRAINED_EVERY == 0 else 1.0 for s in sweeps]
 
     def fit(runs: list[Sweep], counts: list[float]) -> ActorCritic:
         model = build_model(args)
@@ -67,7 +66,7 @@ def main() -> None:
 
     torch.set_num_threads(1)
     first = fit([*sweeps.values()], counts)
-    runs = [*sweeps.values(), *practice_runs(sweeps, first.actor, folder, own.download)]
+    runs = [*sweeps.values(), *family.practice(sweeps, first.actor)]
     model = fit(runs, counts + [_PRACTICE_COUNT * count for count in counts])
     torch.nn.init.zeros_(model.critic[-1].weight)  # an untrained critic would only add noise
     checkpoint.save(snapshot(args, model, [], SharedProgress(args)), args.latest_path)

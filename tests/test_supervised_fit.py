@@ -14,7 +14,7 @@ from lrpilot.control.features import ALL_FEATURES
 from lrpilot.tasks.family.basic import fresh_or_trained
 from main import build_model
 from scripts.supervised.imitate import imitate, informative, level_costs
-from scripts.supervised.library import family_sweeps
+from scripts.supervised.library import Family
 from scripts.supervised.sweep import SPACING, Sweep, practise, sweep
 
 QUICK_SEEDS = [10006, 10010, 10012, 10016, 10024, 10028, 10036, 10058, 10070]
@@ -78,12 +78,12 @@ def test_sweeps_are_reused_and_the_callers_own_children_live_on(tmp_path):
     own = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(60,))
     own.start()
     try:
-        (first,) = family_sweeps(QUICK_SEEDS[:1], tmp_path)
+        (first,) = Family(tmp_path).sweeps(QUICK_SEEDS[:1])
         assert own.is_alive()
     finally:
         own.kill()
     stored = (tmp_path / "sweeps.jsonl").read_bytes()
-    np.testing.assert_equal(vars(family_sweeps(QUICK_SEEDS[:1], tmp_path)[0]), vars(first))
+    np.testing.assert_equal(vars(Family(tmp_path).sweeps(QUICK_SEEDS[:1])[0]), vars(first))
     assert (tmp_path / "sweeps.jsonl").read_bytes() == stored
 
 

@@ -25,16 +25,18 @@ _PULL, _EFFORT = 0.1, 0.002
 _JITTER = 0.3  # in standard deviations of a feature; without it the actor memorises tasks
 _EXACT = (
     *("progress", "decision_share", "last_action", "adaptive_optimizer"),
-    *(*SHAPES, "has_roles", "has_validation"),
+    *(*SHAPES, "has_roles", "has_validation", "steers_decay"),
 )
 _AS_GOOD = 0.01  # in log loss; of levels this close to the best, the middle one is aimed at
 _CAUTION = 0.015  # log loss for each e-fold above the best level: when unsure, err low
 _BATCH, _RATE = 48, 1.5e-3
+_LOYALTY = 3.0  # log loss for a squared change of a teacher's output
+REAL_COUNT = 3.0  # real pretrained networks are dear to sweep, and common in use
 
 
 def informative(sweep: Sweep) -> bool:
     """Not so if no level learns anything, or if all diverge."""
-    return bool(sweep.losses.max() > 1.05 * sweep.losses.min() > 0)
+    return len(sweep.losses) > 0 and bool(sweep.losses.max() > 1.05 * sweep.losses.min() > 0)
 
 
 def level_costs(sweep: Sweep) -> np.ndarray:
@@ -56,17 +58,27 @@ def _interpolate(curves: Tensor, levels: Tensor) -> Tensor:
     return torch.lerp(curves.gather(1, left), curves.gather(1, left + 1), place - left)
 
 
+def _outputs(actor: Actor, inputs: Tensor) -> Tensor:
+    """[decisions, runs, actions]"""
+    never = torch.zeros(inputs.shape[:2], dtype=torch.bool)
+    return actor.unroll(inputs, actor.initial_state(inputs.shape[1]), never)[0]
+
+
 def imitate(
     actor: Actor,
     sweeps: Sequence[Sweep],
     updates: int,
     seed: int,
     counts: Sequence[float] | None = None,
+    teacher: Actor | None = None,
+    rate: float = _RATE,
 ) -> None:
     """Sets the actor's weights and its observation statistics. Its other controls stay neutral.
 
-    `counts` says how many tasks each sweep stands for.
+    `counts` says how many tasks each sweep stands for. With a `teacher` the actor keeps its
+    statistics and the teacher's other controls, and on runs without a sweep its level too.
     """
+    known = [sweep.observations for sweep in sweeps if not len(sweep.losses)]
     kept = torch.tensor([informative(sweep) for sweep in sweeps])
     shares = (torch.tensor(counts) if counts else torch.ones(len(sweeps)))[kept]
     sweeps = list(filter(informative, sweeps))
@@ -77,30 +89,41 @@ def imitate(
     curves, chances = curves.repeat_interleave(runs, 0), (shares / runs).repeat_interleave(runs)
     best = (-curves / _AS_GOOD).softmax(1) @ torch.from_numpy(_LEVELS).float()[:, None]
     curves += _CAUTION * (torch.from_numpy(_LEVELS).float() - best).relu()
-    actor.normaliser.update(0, observations[levels.isfinite().numpy()])
-    actor.refresh()
+    if teacher is None:
+        actor.normaliser.update(0, observations[levels.isfinite().numpy()])
+        actor.refresh()
+        torch.nn.init.zeros_(actor.head.weight[1:])
+    anchors = actor.normalise(np.concatenate(known)) if known else None
     inputs = actor.normalise(observations)
     matters = torch.ones(DECISIONS)
     matters[:4] = matters[-4:] = 0.3  # the base schedule is near zero there
     weights, levels = matters * levels.isfinite(), levels.nan_to_num()
     jitter = _JITTER * torch.tensor([n not in _EXACT for n in ALL_FEATURES[: inputs.shape[-1]]])
-    torch.nn.init.zeros_(actor.head.weight[1:])
 
     generator = torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(actor.parameters(), weight_decay=0.1)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, updates, pct_start=0.1)
-    never = torch.zeros(DECISIONS, _BATCH, dtype=torch.bool)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, updates, pct_start=0.1)
     for _ in range(updates):
         batch = torch.multinomial(chances, _BATCH, replacement=True, generator=generator)
         noise = torch.randn(1 + DECISIONS, _BATCH, len(jitter), generator=generator)
         noisy = inputs[batch].transpose(0, 1) + jitter * (noise[0] + noise[1:])
-        outputs = actor.unroll(noisy, actor.initial_state(_BATCH), never)[0][..., 0].T
+        everything = _outputs(actor, noisy)
+        outputs = everything[..., 0].T
         aim = levels[batch] + LEVEL_SPAN / _GAIN * outputs.tanh()
         # The cost is flat far from the best level, where only the pull shows the way.
         pull = F.huber_loss(aim, best[batch].expand_as(aim), reduction="none")
         losses = _interpolate(curves[batch], aim) + _PULL * pull + _EFFORT * outputs.square()
+        loss = (losses * weights[batch]).sum() / weights[batch].sum()
+        if teacher is not None:
+            change = everything - _outputs(teacher, noisy).detach()
+            loss = loss + _LOYALTY * change[..., 1:].square().sum(-1).mean()
+        if teacher is not None and anchors is not None:
+            some = anchors[torch.randint(len(anchors), (_BATCH,), generator=generator)]
+            noisy = some.transpose(0, 1) + jitter * (noise[0] + noise[1:])
+            change = _outputs(actor, noisy) - _outputs(teacher, noisy).detach()
+            loss = loss + _LOYALTY * change.square().sum(-1).mean()
         optimizer.zero_grad()
-        ((losses * weights[batch]).sum() / weights[batch].sum()).backward()
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(actor.parameters(), 1.0)
         optimizer.step()
         schedule.step()

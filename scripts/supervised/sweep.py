@@ -16,8 +16,8 @@ from lrpilot.tasks.tensors import TensorTask
 DECISIONS = EnvOptions.max_steps
 LEVEL_SPAN = math.log(default_range(PILOT))  # of one action, in the log of the level
 SPACING = 0.9
-_MOST_RUNS = 10
-_CLEARLY_WORSE = 1.08
+_MOST_RUNS = 8
+_CLEARLY_WORSE = 1.04
 
 # From the decision, and every run's level and observation, to their steps of the level.
 Steer = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
@@ -52,22 +52,24 @@ class _ClimbAndWander:
 
 
 def _run(
-    task: TensorTask, seed: int, steer: Steer, count: int
+    task: TensorTask, seed: int, steer: Steer, count: int, others: Actor | None
 ) -> tuple[list[float], np.ndarray, np.ndarray]:
-    """The runs' losses, levels and observations, as in `Sweep`."""
+    """The runs' losses, levels and observations, as in `Sweep`. `others` sets all but the level."""
     options = {"task": task, "val_freq": DECISIONS, "precision": "fp32", "controls": "all"}
     batch, slots = EpisodeBatch(PILOT, count, task.device, options), range(count)
     batch.reset(dict.fromkeys(slots, np.random.default_rng(seed)), dict.fromkeys(slots, seed))
     levels = np.full((count, DECISIONS), np.nan, np.float32)
     observations = np.zeros((count, DECISIONS, *batch.spaces[0].shape), np.float32)
-    offsets = [0.0] * (len(ACTIONS) - 1)
+    actions, memory = np.zeros((count, len(ACTIONS))), others and others.initial_state(count)
     for decision in range(DECISIONS):
         going = {i: episode for i, episode in batch.episodes.items() if not episode.done}
         for i, episode in going.items():
             levels[i, decision] = math.log(episode.rule.level)
             observations[i, decision] = episode.observation
         steps = steer(decision, levels[:, decision], observations[:, decision])
-        batch.step({i: [steps[i], *offsets] for i in going})
+        if others and memory:
+            actions, memory = others.act(observations[:, decision], memory)
+        batch.step({i: [steps[i], *actions[i, 1:]] for i in going})
     final = [math.inf if e.diverged else e.val_loss for e in batch.episodes.values()]
     return final, levels, observations
 
@@ -87,32 +89,35 @@ def practise(task: TensorTask, seed: int, actor: Actor) -> tuple[np.ndarray, np.
         actions, memory = actor.act(observations, memory)
         return (actions[:, 0] + pushes[decision]).clip(-1, 1)
 
-    return _run(task, int(rng.integers(2**31)), steer, count)[1:]
+    return _run(task, int(rng.integers(2**31)), steer, count, actor)[1:]
 
 
 def _first_guess(task: TensorTask, seed: int) -> float:
     if task.usual_level or not task.optimizer.adaptive:
         return math.log(task.usual_level or 0.05)
     matrices = [p.detach() for p in task.new_model(seed).parameters() if p.dim() > 1]
-    return math.log(0.07 * float(np.median([float(matrix.std()) for matrix in matrices])))
+    share = (0.04 if task.trained else 0.16) if task.traits.is_pilot else 0.07
+    return math.log(share * float(np.median([float(m.std()) for m in matrices] or [0.3])))
 
 
 def _missing(targets: Sequence[float], losses: np.ndarray) -> list[float]:
-    """Two runs must lie on each side of the best. One will do above, if it is clearly worse."""
+    """Two runs must lie on each side of the best. One will do, if it is clearly worse."""
     best = int(losses.argmin())
-    below = [targets[0] - SPACING * (i + 1) for i in range(2 - best)]
+    low_enough = best > 1 or losses[0] > _CLEARLY_WORSE * losses[best]
+    below = [] if low_enough else [targets[0] - SPACING]
     enough = best < len(targets) - 2 or losses[-1] > _CLEARLY_WORSE * losses[best]
     return below if enough else [*below, targets[-1] + SPACING]
 
 
-def sweep(task: TensorTask, seed: int) -> Sweep:
-    """Only the level is swept. The other controls stay neutral."""
+def sweep(task: TensorTask, seed: int, others: Actor | None = None) -> Sweep:
+    """Only the level is swept. The other controls are neutral, unless `others` sets them."""
     rng = np.random.default_rng([seed, 1])
     path, centre = _ClimbAndWander(rng), _first_guess(task, seed) + rng.uniform(-0.5, 0.5) * SPACING
     wanted = [centre + SPACING * i for i in range(-1 - task.stacks_well, 2 + task.stacks_well)]
     runs: list[tuple] = []
     while wanted and len(runs) < _MOST_RUNS:
-        runs += zip(wanted, *_run(task, seed, path.towards(wanted), len(wanted)), strict=True)
+        found = _run(task, seed, path.towards(wanted), len(wanted), others)
+        runs += zip(wanted, *found, strict=True)
         runs.sort(key=lambda run: run[0])
         wanted = _missing([run[0] for run in runs], np.array([run[1] for run in runs]))
     return Sweep(*(np.array(column) for column in zip(*runs, strict=True)))
