@@ -61,7 +61,7 @@ class Victim:
         require(all(start[key] >= self.saved[key] for key in COUNTS), "a resume lost counts")
 
     def child(self, title):
-        for child in self.parent.children():
+        for child in self.parent.children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if " ".join(child.cmdline()).strip() == title:
                     return child

@@ -34,7 +34,7 @@ def watch(parent, seconds):
     samples, start = defaultdict(list), time.monotonic()
     while parent.poll() is None:
         share = (time.monotonic() - start) / seconds
-        for process in [parent, *parent.children()]:
+        for process in [parent, *parent.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
                 title = "parent" if process is parent else " ".join(process.cmdline()).strip()
                 if title == "parent" or "Agent" in title:
