@@ -1,7 +1,7 @@
 """The actor-critics: the package's actor, and the critic that only training needs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class ActorCritic(nn.Module):
         super().__init__()
         image = list(num_inputs) if isinstance(num_inputs, Sequence) else None
         size = int(np.prod(num_inputs))
-        fields = action_shape(action_space) | names
+        fields: dict[str, Any] = action_shape(action_space) | names
         spec = ActorSpec(self.encoder, size, hidden_size=hidden_size, image=image, **fields)
         self.actor = Actor(spec, writers)
         self.critic = mlp_encoder(hidden_size if image else size + hidden_size, hidden_size)

@@ -186,7 +186,7 @@ def descend(
     for _ in range(args.ppo_epochs):
         for index in map(torch.from_numpy, np.array_split(worker.rng.permutation(columns), parts)):
             new, kept = again(rollout.columns(index)), valid[:, index]
-            steps = (new.log_probs[kept], new.values[:-1][kept], *fixed[:, :, index][:, kept])
+            steps: Any = (new.log_probs[kept], new.values[:-1][kept], *fixed[:, :, index][:, kept])
             terms = ppo_terms(*steps, clip=args.clip_coef, normalise=not whole_group)
             push(worker, terms | explained, new, kept)
             worker.model.pull(worker.shared_model)

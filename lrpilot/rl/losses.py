@@ -20,6 +20,7 @@ def ppo_terms(
     targets: Tensor,
     old_log_probs: Tensor,
     old_values: Tensor,
+    *,
     clip: float,
     normalise: bool = True,
 ) -> dict[str, Tensor]:
