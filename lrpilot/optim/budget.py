@@ -1,8 +1,8 @@
 """How many directions each matrix can afford to have whitened, by counted work and memory."""
 
+import math
 import statistics
 import weakref
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +40,16 @@ class Matrix(NamedTuple):
         return rows * (2 * self.width + 1) + columns * (2 * self.height + 1)
 
 
+def as_matrix(
+    weight: Tensor, layer: nn.Module | None, uses: float, table: bool, output: bool
+) -> Matrix:
+    """A kernel has its outputs first. A table, or a stack of matrices, has them last."""
+    stacked = table or (weight.dim() == 3 and not isinstance(layer, _ConvNd))
+    height = math.prod(weight.shape[: -1 if stacked else 1])
+    looked_up = table and not output  # which multiplies nothing
+    return Matrix(height, weight.numel() // height, uses / height if looked_up else uses, looked_up)
+
+
 def choose_ranks(matrices: list[Matrix], room: float) -> list[tuple[int, int]]:
     """The highest that the work allows, and that fit into `room` numbers of state together."""
     own = [next(rank for rank in _RANKS if matrix.affords(rank)) for matrix in matrices]
@@ -74,8 +84,11 @@ class UseCounter:
                 handles.append(layer.register_forward_hook(self.counts.setdefault(name, _Count())))
         self.stop = weakref.finalize(self, _remove, handles)
 
-    def uses(self) -> Mapping[str, float]:
-        """By the layer's name. One that was not called is taken for a typical one."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {"counts": self.counts, "stop": tuple}
+
+    def uses(self) -> dict[str, float]:
+        """By the layer's name. One that was not called, like "*", is taken for a typical one."""
         known = [count.uses for count in self.counts.values() if count.uses]
         typical = statistics.median(known or [_USUAL_USES])
         return {"*": typical} | {name: count.uses or typical for name, count in self.counts.items()}

@@ -11,14 +11,20 @@ from torch import Tensor
 
 from lrpilot.optim.shards import local_part
 
-MOST_NUMBERS = 16  # a longer vector in a network is a layer's gain or bias
+_MOST_NUMBERS = 16  # a longer vector in a network is a layer's gain or bias
 _STEADY = 0.4  # the momentum over the gradient's size; noise gives 0.2, and one sign gives 1
 _PACE = 0.2
 _LEAST = 0.01  # of a typical weight
 
 
-def first_size(weight: Tensor, typical: float) -> Tensor:
-    return torch.where(weight == 0, typical, weight.abs().clamp(min=_LEAST * typical))
+def is_constant(name: str, vector: Tensor) -> bool:
+    of_layer = name.rpartition(".")[2].startswith(("weight", "bias"))
+    return vector.numel() <= _MOST_NUMBERS and not of_layer
+
+
+def first_state(weight: Tensor, typical: float) -> dict[str, Tensor]:
+    size = torch.where(weight == 0, typical, weight.abs().clamp(min=_LEAST * typical))
+    return {"first_size": size, "stride": size.clone()}
 
 
 def move(weight: Tensor, step: Tensor, state: dict[str, Any], typical: float) -> None:

@@ -24,17 +24,13 @@ class Keeper:
     validated_at: int = 0
     misses: int = 0  # validations since the best
 
-    def average(self, weights: Slots, statistics: Slots, step: int, left: float) -> None:
-        """`left` counts the steps to come. Norms' running statistics are averaged as well."""
+    def take_share(self, step: int, left: float) -> float:
+        """That of the present weights in the average; 0 at most steps. `left` are to come."""
         window = min(max(_LEAST_WINDOW, _WINDOW * step), max(1.0, left, _LAST_WINDOW * step))
         if (gap := step - self.averaged_at) < window // _SAMPLES and left:
-            return
-        self.averaged_at, share = step, min(1.0, min(gap, max(1, window // _SAMPLES)) / window)
-        for now, average in _pairs(weights, "average"):
-            average.lerp_(now, share)
-        for now, average in _pairs(statistics, "average"):
-            # One batch with a NaN would leave it there for good, though its step was skipped.
-            average.lerp_(now.copy_(now.where(now.isfinite(), average)), share)
+            return 0.0
+        self.averaged_at = step
+        return min(gap, max(1, window // _SAMPLES)) / window
 
     def validate(self, slots: Slots, step: int, loss: float) -> None:
         self.validated_at = step
@@ -57,10 +53,19 @@ def _pairs(slots: Slots, key: str) -> Iterator[tuple[Tensor, Tensor]]:
     return ((local_part(t.detach()), local_part(state[key])) for t, state in slots if key in state)
 
 
+def average(weights: Slots, statistics: Slots, share: float) -> None:
+    """Norms' running statistics are averaged alike, so that they fit the averaged weights."""
+    for now, mean in _pairs(weights, "average"):
+        mean.lerp_(now, share)
+    for now, mean in _pairs(statistics, "average"):
+        # One batch with a NaN would leave it there for good, though its step was skipped.
+        mean.lerp_(now.copy_(now.where(now.isfinite(), mean)), share)
+
+
 @torch.no_grad()
 def restore(slots: Slots, key: str) -> None:
     """From the "average" or the "best". The average goes on from there."""
     for now, kept in _pairs(slots, key):
         now.copy_(kept)
-    for now, average in _pairs(slots, "average"):
-        average.copy_(now)
+    for now, mean in _pairs(slots, "average"):
+        mean.copy_(now)
