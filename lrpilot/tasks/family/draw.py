@@ -123,7 +123,7 @@ def _trimmings(rng: np.random.Generator, task: TensorTask) -> dict[str, Any]:
         drawn["ramp"] = round(task.steps * rng.uniform(0.05, 0.3))
     if rng.random() < 0.22:
         name = pick(rng, *OPTIMIZERS)
-        flat = all(p.dim() < 3 for p in task.new_model(0).parameters())
+        flat = max(p.dim() for p in task.new_model(0).parameters()) == 2
         if name != "muon" or flat:
             drawn |= {"other_optimizer": name, "usual_level": OPTIMIZERS[name][1]}
             drawn["start_level"] = START_LEVEL * log_uniform(rng, 0.5, 30)

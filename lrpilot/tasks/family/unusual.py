@@ -51,7 +51,7 @@ def sines(rng: np.random.Generator) -> Design:
         build,
         pick(rng, 64, 128, 256),
         False,
-        stacks_on_cpu=False,
+        stacks=False,
     )
 
 
@@ -84,4 +84,4 @@ def constants(rng: np.random.Generator) -> Design:
 
     problem = Problem("a law", torch.cat([x, rest.x], 1), y, 1)
     name = "constants alone" if alone else "constants beside an mlp"
-    return Design(name, problem, build, pick(rng, 32, 64, 128), False, stacks_on_cpu=False)
+    return Design(name, problem, build, pick(rng, 32, 64, 128), False, stacks=False)
