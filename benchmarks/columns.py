@@ -4,9 +4,14 @@ import dataclasses
 from collections.abc import Callable
 
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from benchmarks import code_keys
+from benchmarks.muon import MuonWithAdamW
+from lrpilot import param_groups
 from lrpilot.commands.compare import methods
+from lrpilot.commands.compare.loop import Method
+from lrpilot.control.timetable import warmup_and_decay
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +29,11 @@ def _schedule_free(task, model):
     return methods.schedule_free(task, model, 2.5e-3 if task.traits.adaptive else 1.0)
 
 
+def _on_linear_schedule(task, optimizer):
+    scheduler = LambdaLR(optimizer, lambda step: warmup_and_decay(step, task.steps))
+    return Method(optimizer, lambda loss: scheduler.step())
+
+
 def _embeddings_apart(task, model, rate, factor):
     optimizer = methods.own_optimizer(task, model, rate)
     tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
@@ -31,7 +41,49 @@ def _embeddings_apart(task, model, rate, factor):
         if apart := [p for p in group["params"] if id(p) in tables]:
             group["params"] = [p for p in group["params"] if id(p) not in tables]
             optimizer.add_param_group(group | {"params": apart, "lr": rate * factor})
-    return methods.on_linear_schedule(task, optimizer)
+    return _on_linear_schedule(task, optimizer)
+
+
+def _muon(task, model, rate=1e-3):
+    return _on_linear_schedule(task, MuonWithAdamW(param_groups(model), rate))
+
+
+def _pilot(task, model, checkpoint=None, without=None):
+    method = methods.pilot(task, model, checkpoint)
+    if without:
+        PARTS[without](method.optimizer)
+    return method
+
+
+def _without_whitening(pilot):
+    plan = pilot._plan
+
+    def emptied(run, new):
+        plan(run, new)
+        for whitener in run.whiteners.values():
+            whitener.sides = [None, None]
+
+    pilot._plan = emptied
+
+
+def _without_strides(pilot):
+    take_in = pilot._take_in
+
+    def plainly(run, fresh):
+        take_in(run, fresh)
+        for state in pilot.state.values():
+            state.pop("stride", None)
+
+    pilot._take_in = plainly
+
+
+# Each takes its part out of a Pilot that has yet to step.
+PARTS = {
+    "whitening": _without_whitening,
+    "decay": lambda pilot: setattr(pilot.scheduler._driver.rule, "decay_unit", None),
+    "final average": lambda pilot: setattr(pilot.scheduler, "finish", lambda: None),
+    "strides": _without_strides,
+}
 
 
 def _with_decay(task, model, rate, decay):
@@ -48,16 +100,19 @@ def _with_decay(task, model, rate, decay):
 
 _PILOT_LR = {"build": methods.pilot_lr, "code": code_keys.SCHEDULER}
 COLUMNS = {
+    "pilot": Column("`Pilot`", _pilot, code_keys.OPTIMIZER),
+    "pilot-validated": Column("`Pilot`, validated", _pilot, code_keys.OPTIMIZER, validations=8),
     "roles": Column("`PilotLR`, roles", **_PILOT_LR),
     "plain": Column("`PilotLR`, plain", **_PILOT_LR, roles=False),
     "validated": Column("`PilotLR`, validated", **_PILOT_LR, validations=8),
-    "replay": Column("Replay", methods.replay, code_keys.SCHEDULER),
     "default": Column("Default", methods.default),
     "prodigy": Column("Prodigy", methods.prodigy),
     "schedule-free": Column("Schedule-Free", _schedule_free),
+    "muon": Column("Muon", _muon),
 }
 SWEEPS = {
     "linear": Column("the recipe's optimizer", methods.linear, axes=("rate",)),
+    "swept-muon": Column("Muon with AdamW", _muon, axes=("rate",)),
     "embeddings": Column(
         "a second rate for embeddings", _embeddings_apart, axes=("rate", "factor")
     ),

@@ -11,14 +11,17 @@ import statistics
 from pathlib import Path
 
 from common import ROOT, hardware
+from step_cost import step_seconds
 
 from benchmarks.columns import COLUMNS, SWEEPS
 from benchmarks.recipes import unseen
 from benchmarks.recipes.suites import SUITES
-from benchmarks.suite_runs import Runs
+from benchmarks.suite_runs import Runs, built
 from lrpilot.intervals import compare_paired
 from lrpilot.run.machine import cores
 
+_USUAL = ["pilot", "roles", "plain", "validated", "default", "prodigy", "schedule-free"]
+_SLOW_STEP = 0.01  # seconds; in a quicker one Python's overhead decides
 _FIRST_GUESS = {"factor": 10.0, "decay": 1.0}
 
 
@@ -73,14 +76,25 @@ def show(best, runs, columns):
         print_table([head, *lines])
 
 
+def steps_in_equal_time(task):
+    """None where a step is quick. Rounded down to a twentieth, so that a repeat finds its runs."""
+    (own, pilot), _ = step_seconds(task, 20)
+    share = min(1.0, math.floor(20 * own / pilot) / 20)
+    print(f"{task.name}: {1000 * own:.1f} ms a step, and with Pilot {pilot / own:.2f} times that")
+    return round(share * task.steps) if own >= _SLOW_STEP else None
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="reported")
     parser.add_argument("--checkpoint", help="default: the shipped one")
-    parser.add_argument("--columns", nargs="*", choices=COLUMNS, default=list(COLUMNS))
+    parser.add_argument("--columns", nargs="*", choices=COLUMNS, default=_USUAL)
     parser.add_argument("--against", choices=SWEEPS, default="linear", help="what is swept")
     parser.add_argument("--only", nargs="+", metavar="RECIPE", help="names of functions")
     parser.add_argument("--without", nargs="+", metavar="RECIPE", default=[])
+    parser.add_argument(
+        "--equal-time", action="store_true", help="cut Pilot's steps to the time of a swept run"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int)
@@ -97,9 +111,15 @@ def main():
     best = runs.swept("linear", {r: {"rate": SUITES[args.suite][r]} for r in recipes})
     sweep = SWEEPS[args.against]
     others = {axis: _FIRST_GUESS[axis] for axis in sweep.axes[1:]}
+    if args.against == "swept-muon":  # the recipe's own rate may be SGD's or Adagrad's
+        best = {r: ({"rate": min(best[r][0]["rate"], 3e-2)},) for r in recipes}
     best = runs.swept(args.against, {r: best[r][0] | others for r in recipes})
     own = (("checkpoint", args.checkpoint),) if args.checkpoint else ()
     cells = {(r, c): (r, c, own * bool(COLUMNS[c].code)) for r in recipes for c in args.columns}
+    if args.equal_time:
+        steps = {r: steps_in_equal_time(built(r, args.device)) for r in recipes}
+        best = {r: best[r] for r in recipes if steps[r]}
+        cells = {(r, c): (r, c, (*own, ("steps", steps[r]))) for r, c in cells if steps[r]}
     found = runs.of(cells.values())
     print(f"{hardware(args.device)}; {args.seeds} paired seeds; over a sweep of {sweep.title}\n")
     show(best, {place: found[cell] for place, cell in cells.items()}, args.columns)

@@ -16,7 +16,8 @@ from torch import nn
 
 from benchmarks.recipes.parts import ADAM, ADAMW, SGD, TRAINER_ADAMW, classifier, dealt
 from lrpilot.tasks.examples import Examples, TaskData
-from lrpilot.tasks.family import problems
+from lrpilot.tasks.family import problems, unusual
+from lrpilot.tasks.family.basic import task_data, task_of
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
 
@@ -57,6 +58,12 @@ def convnet(device):
 
 def repeated(device):
     return classifier("convnet, 25 passes", _convnet, _clutter(640), ADAM, 32, 500)
+
+
+def unknown_constants(device):
+    """A task of the family, from a seed that no fit uses."""
+    design = unusual.constants(rng := np.random.default_rng(3))
+    return task_of(design, task_data(rng, design.problem, device), OptimizerSpec(), 300)
 
 
 def pretrained_resnet50(device):

@@ -36,6 +36,7 @@ SUITES = {
         selection.resnet10_sgd: 1e-2,
         selection.convnet: 1e-1,
         selection.repeated: 1e-3,
+        selection.unknown_constants: 1e-1,
         selection.pretrained_resnet50: 1e-3,
         selection.pretrained_t5: 3e-3,
         selection.pretrained_bert: 3e-4,
