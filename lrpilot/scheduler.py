@@ -94,6 +94,7 @@ class PilotLR(LRScheduler):
             settings["controls"],
             own_momentum(optimizer, traits) if momentum else None,
             has_roles=any(map(role_of, optimizer.param_groups)),
+            plain_steps=traits.plain_steps,
         )
         rule.max_lr = math.inf if max_lr is None else float(max_lr)
         rule.timetable.open_ended = total_steps is None
@@ -239,8 +240,8 @@ class PilotLR(LRScheduler):
             )
             for loss in validations:
                 driver.observe_validation(loss)
-            if driver.lacks_gradient(reading, has_gradient):
-                return driver.wait()
+            if driver.waits(reading, has_gradient, self._ranks.action):
+                return
             if not driver.losses and not any(entry["loss"] for entry in driver.history):
                 self._warn(misuse.NO_LOSS)
         action = self._choose(driver.observe(reading))

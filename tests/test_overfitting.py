@@ -20,11 +20,11 @@ from lrpilot.data import load_splits
 STEPS = 320
 
 
-def ceilings(pairs, noise=0.0, progress=0.5):
+def ceilings(pairs, noise=0.0, past_warmup=True):
     """After each (validation loss, training loss), at a level of 1."""
     brake, rng, found = OverfitBrake(), np.random.default_rng(0), []
     for brake.pending, training in pairs:
-        brake.update((training * rng.lognormal(0, noise, 20)).tolist(), 1.0, progress)
+        brake.update((training * rng.lognormal(0, noise, 20)).tolist(), 1.0, past_warmup)
         found.append(brake.ceiling)
     return found
 
@@ -42,7 +42,7 @@ def test_it_brakes_on_a_gap_and_lets_go_when_the_validation_loss_follows_again(u
         ([(2 * 0.7**i, 0.6**i) for i in range(8)], {}),
         ([(1 + i / 10, 1.0) for i in range(8)], {}),
         ([(1.0, 1.0)] * 30, {"noise": 0.7}),
-        ([(1.0, 1.0), (1.0, 0.5)], {"progress": 0.05}),
+        ([(1.0, 1.0), (1.0, 0.5)], {"past_warmup": False}),
         ([(1.0, 1.0), (math.nan, 0.5), (math.inf, 0.4), (-1.0, 0.3), (1.0, -0.5)], {}),
         ([(1.0, 1.0), (None, 0.5), (1.0, math.nan)], {"noise": 2.0}),
     ],

@@ -287,10 +287,11 @@ def test_a_gradient_outside_the_sample_is_not_waited_for():
 def test_each_way_to_run_away_gets_one_warning():
     with warns_once("waiting for a gradient"):
         assert len(Weighted(lambda step: 0.0).run(60).entries()) == 1
-    with warns_once("upper bound of 30"):
-        Weighted(lambda step: 1e-6, make=SGD).run(60)
-    with warns_once("lower bound of 1e-09"):
-        Weighted(lambda step: 1e10, make=SGD).run(60)
+    level_only = {"make": SGD, "checkpoint": checkpoint.shipped_for("level")}
+    with warns_once("upper bound"):
+        Weighted(lambda step: 1e-8, **level_only).run(60)
+    with warns_once("lower bound"):
+        Weighted(lambda step: 1e10, **level_only).run(60)
     with warns_once("backed off repeatedly"):
         reporting(lambda run, loss: run.scheduler.step(loss * 9 ** (run.taken // 5))).run(60)
 

@@ -13,7 +13,7 @@ from torch import nn, optim
 
 from lrpilot import param_groups
 from lrpilot.control.all_controls import REACH
-from lrpilot.control.rules import LEVEL_BOUNDS
+from lrpilot.control.level import LEVEL_BOUNDS
 
 OPTIMIZERS = [
     partial(optim.AdamW, fused=True),
@@ -88,4 +88,5 @@ def test_any_run(
     assert broken.run(STEPS - broken.taken).rates == unbroken.rates
     assert broken.scheduler.history == unbroken.scheduler.history
     assert np.min(unbroken.rates) > 0
-    assert np.max(unbroken.rates) <= (max_lr or LEVEL_BOUNDS[1] * math.exp(REACH * steers_all))
+    highest = LEVEL_BOUNDS[1] * math.exp(REACH * steers_all) / min(1.0, abs(scale) / 100)
+    assert np.max(unbroken.rates) <= (max_lr or highest)

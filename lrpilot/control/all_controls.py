@@ -9,7 +9,8 @@ import numpy as np
 
 from lrpilot.control.controls import ACTIONS, CONTROLS, EVEN, ROLES, Controls
 from lrpilot.control.features import ALL_FEATURES, SHAPES, Features, ValidationFeatures
-from lrpilot.control.rules import LEVEL_BOUNDS, LevelRule, Reading
+from lrpilot.control.level import LevelRule
+from lrpilot.control.rules import Reading
 from lrpilot.control.weight_features import KindFeatures, RoleFeatures
 
 REACH, SHAPE_FEATURES = CONTROLS["level_offset"].span, SHAPES
@@ -26,12 +27,12 @@ class AllControlsRule(LevelRule):
     """Features of a step are divided by the offsets, so that the level does not undo them."""
 
     feature_names = ALL_FEATURES
-    patient = brakes = True
 
     own_momentum: float | None = None  # None leaves the momentum alone
     has_roles: bool = True
     decay_unit: float | None = None  # one over a typical weight; None leaves the decay alone
     steps_per_epoch: float | None = None
+    probes: int = 0  # steps at the start whose length is in the loss's unit: see `PROBE`
     # Logs of each control over its neutral value. One that is missing is neutral.
     offsets: dict[str, float] = field(default_factory=dict)
     previous_offsets: dict[str, float] = field(default_factory=dict)
@@ -47,15 +48,20 @@ class AllControlsRule(LevelRule):
         offsets = {name: control.span * named[name] for name, control in CONTROLS.items()}
         self.previous_offsets, self.offsets = self.offsets if self.decision else offsets, offsets
         super().act(values[0])
+        if self.probes and self.decision == 1:
+            self.end = max(1, min(self.probes, self.total_steps // 2))
 
-    def within_reach(self, action: Any, ceiling: float = math.inf) -> Any:
+    def capped(self, action: Any, level: float) -> list[float]:
+        """The nearest action that heeds a ceiling on the level."""
         step, *rest = np.asarray(action, dtype=np.float64).ravel().tolist()
-        step = min(step, max(-1.0, math.log(ceiling / self.level, self.action_range)))
+        return [min(step, max(-1.0, math.log(level / self.level, self.action_range))), *rest]
+
+    def highest_level(self) -> float:
+        """To which a decision may climb."""
         if not self.adaptive and 0 <= self.loss.mean < _SOLVED * (self.loss.first or 0):
-            return [min(step, 0.0), *rest]
-        if not (reach := self.weights.reach(self.level)):
-            return [step, *rest]
-        return [min(step, max(0.0, math.log(MOST_REACH / reach, self.action_range))), *rest]
+            return self.level
+        reach = self.weights.reach(self.level)
+        return self.level * max(1.0, MOST_REACH / reach) if reach else math.inf
 
     def without_climb(self, action: Any) -> Any:
         named = dict(zip(ACTIONS, np.ravel(action).tolist(), strict=True))
@@ -78,7 +84,7 @@ class AllControlsRule(LevelRule):
         momentum = None if self.own_momentum is None else self.own_momentum ** (1 / memory)
         if momentum is not None and self.own_momentum is not None and not self.adaptive:
             level *= (1 - momentum) / (1 - self.own_momentum)  # SGD sums what Adam averages
-        rate = min(super().rate(step) * level, LEVEL_BOUNDS[1], self.max_lr)
+        rate = min(super().rate(step) * level, self.bounds[1], self.max_lr)
         return Controls(rate, factors, momentum, self._weight_decay(step))
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 _FIRST_LOSSES, _WILD = 8, 30.0  # no patience is shown to a loss of this many times the mean
 _NOISY, _NOISY_STREAK = 0.2, 5  # a mean deviation over the mean; the streak that is then needed
+_SUDDEN, _FADING = 4.0, 0.99
 
 
 @dataclass
@@ -20,6 +21,8 @@ class BlowUpAlarm:
     deviation: float = 0.0
     streak: int = 0
     patient: bool = False
+    sudden: bool = False  # for SGD, which goes from a high loss to NaN in two steps
+    highest: float = 0.0  # of the usual losses, fading
     usual: int = 0  # losses so far that raised no alarm
 
     def rings(self, loss: float) -> bool:
@@ -33,13 +36,16 @@ class BlowUpAlarm:
         tame = self.patient and finite and loss < _WILD * abs(self.mean)
         if finite and (loss <= limit or (tame and self.usual < _FIRST_LOSSES)):
             self.streak, self.usual = 0, self.usual + 1
+            self.highest = max(loss, _FADING * self.highest)
             share = max(0.1, 1 / (1 + self.usual)) if self.patient else 0.1
             self.deviation += share * (abs(loss - self.mean) - self.deviation)
             self.mean += share * (loss - self.mean)
             return False
         self.streak += 1
         noisy = tame and self.deviation > _NOISY * abs(self.mean)
-        if self.streak < (_NOISY_STREAK if noisy else 2):
+        at_once = self.sudden and finite and loss > _SUDDEN * max(self.highest, self.first) > 0
+        if self.streak < (_NOISY_STREAK if noisy else 2) and not at_once:
             return False
+        self.highest = max(self.highest, loss if finite else 0.0)
         self.streak, self.mean = 0, loss if finite else self.mean  # ring again only if it worsens
         return True

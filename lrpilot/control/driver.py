@@ -12,13 +12,22 @@ from typing import Any
 
 import numpy as np
 
+from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.blow_up import BlowUpAlarm
 from lrpilot.control.controls import EVEN, ROLES, Controls
+from lrpilot.control.guards import guarded
 from lrpilot.control.overfitting import OverfitBrake
 from lrpilot.control.rules import Reading, Rule
+from lrpilot.control.step_size import PROBE, StepGauge
 
 BACK_OFF = 4.0
 VALIDATIONS = 4  # the latest is compared with the mean of the others
+
+Agree = Callable[[Any], Any]  # gives all ranks one value, since what each has seen may differ
+
+
+def _alone(value: Any) -> Any:
+    return value
 
 
 class EpisodeDriver:
@@ -26,33 +35,46 @@ class EpisodeDriver:
 
     def __init__(self, rule: Rule, back_off: bool) -> None:
         self.rule = rule
-        self.alarm = BlowUpAlarm(patient=rule.patient) if back_off else None
-        self.brake = OverfitBrake() if back_off and rule.brakes else None
+        self.alarm = self._alarm() if back_off else None
+        self.brake = OverfitBrake() if back_off and isinstance(rule, AllControlsRule) else None
+        self.gauge = StepGauge(rule.probes > 0) if isinstance(rule, AllControlsRule) else None
         self.step = 0  # how many the optimizer has taken
         self.losses: list[float] = []  # of the current window
         self.history: list[dict[str, Any]] = []
         self.validations: list[float] = []
         self.first_plan: list[Any] = [rule.total_steps, rule.timetable.open_ended, rule.max_lr]
 
+    def _alarm(self) -> BlowUpAlarm:
+        if isinstance(self.rule, AllControlsRule):
+            return BlowUpAlarm(patient=True, sudden=not self.rule.adaptive)
+        return BlowUpAlarm()
+
     def observe(self, reading: Reading) -> np.ndarray:
         reading.losses, reading.validations = self.losses, self.validations
         if self.rule.decision == 1 and any(self.losses):  # the first loss is the features' unit
             reading.losses = list(itertools.dropwhile(lambda loss: loss == 0, self.losses))
         self.rule.end = max(self.rule.end, self.step)  # a decision may come late
+        if self.gauge is not None and reading.sample is not None:
+            self.gauge.update(reading, self.rule.level * self.rule.shape(self.rule.end - 1))
         return self.rule.observe(reading)
 
-    def act(
-        self, action: Any, agree: Callable[[Any], Any] = lambda action: action, **extra: float
-    ) -> None:
-        """`agree` gives all ranks one action, since what each has seen may differ."""
+    def act(self, action: Any, agree: Agree = _alone, **extra: float) -> None:
+        rule, guards, factor = self.rule, list[str](), 1.0
         if self.brake is not None:
-            self.brake.update(self.losses, self.rule.level, self.rule.progress)
+            self.brake.update(self.losses, rule.level, rule.past_warmup)
         ceiling = math.inf if self.brake is None else self.brake.ceiling
-        action = agree(self.rule.within_reach(action, ceiling))
+        if isinstance(rule, AllControlsRule):
+            action, factor, guards = guarded(rule, action, self.gauge, ceiling, self.worsening)
+            *action, factor = agree([*action, factor])
+            rule.rescale(factor)
+        else:
+            action = agree(action)
         if self.worsening:
-            action = self.rule.without_climb(action)
-        self.rule.act(action, **extra)
-        self._record("decision", np.asarray(action).squeeze().tolist())
+            wanted, action = action, rule.without_climb(action)
+            if not np.array_equal(np.ravel(action), np.ravel(wanted)):
+                guards.append("worsening validation")
+        rule.act(action, **extra)
+        self._record("decision", np.asarray(action).squeeze().tolist(), guards, factor)
         if ceiling < math.inf:
             self.history[-1]["ceiling"] = ceiling
         self.losses = []
@@ -71,21 +93,34 @@ class EpisodeDriver:
         *earlier, latest = self.validations or [0.0]
         return not math.isfinite(latest) or bool(earlier and latest > statistics.mean(earlier))
 
-    def lacks_gradient(self, reading: Reading, found_elsewhere: bool) -> bool:
-        """Whether a decision would be spent on a window in which nothing could be learned."""
-        if reading.sample is None or reading.sample[2].any():
-            return False
-        if self.rule.decision == 1:
-            return not found_elsewhere
-        return bool(self.losses) and not any(self.losses)
+    def waits(self, reading: Reading, has_gradient: bool, agree: Agree = _alone) -> bool:
+        """Before `observe`: whether the window is struck from the plan, with no decision made.
 
-    def wait(self) -> None:
-        """In place of `observe` and `act`."""
-        self.rule.wait(self.step)
-        if self.history[-1]["reason"] != "wait":
-            self._record("wait", None)
+        It is if nothing could be learned in it, or it was SGD's probe. `has_gradient` is about
+        all the weights of all ranks, where the reading is about a sample.
+        """
+        rule, gauge = self.rule, self.gauge
+        if reading.sample is None:
+            return False
+        switched_off = bool(self.losses) and not any(self.losses)
+        if not reading.sample[2].any() and (
+            switched_off if rule.decision > 1 else not has_gradient
+        ):
+            rule.wait(self.step)
+            if self.history[-1]["reason"] != "wait":
+                self._record("wait", None)
+        elif gauge is not None and gauge.probing and isinstance(rule, AllControlsRule):
+            reading.losses = self.losses
+            factor = agree(gauge.end_probe(reading, rule.adaptive)) / PROBE
+            rule.motion.begin(reading.matrices[0])  # the probe hides which weights start at zero
+            rule.rescale(factor)
+            rule.wait(self.step)
+            self._record("wait", None, [] if rule.adaptive else ["loss unit"], factor)
+        else:
+            return False
         self.history[-1]["until"] = self.step
-        self.losses, self.alarm = [], self.alarm and BlowUpAlarm(patient=self.rule.patient)
+        self.losses, self.alarm = [], self.alarm and self._alarm()
+        return True
 
     def replan(self, total_steps: int | None, decay: bool = False) -> None:
         self.rule.replan(self.step, total_steps, decay)
@@ -121,14 +156,22 @@ class EpisodeDriver:
         if self.alarm is None or self.step >= self.rule.total_steps:
             return False
         if rang := any(list(map(self.alarm.rings, losses))):
+            if self.gauge is not None:
+                self.gauge.blew_up(self.rule.level * self.rule.shape(self.step))
             self.rule.back_off(BACK_OFF)
-            self._record("back-off", None)
+            self._record("back-off", None, ["blow-up"])
         return rang
 
-    def _record(self, reason: str, action: Any) -> None:
+    def _record(
+        self, reason: str, action: Any, guards: Sequence[str] = (), factor: float = 1.0
+    ) -> None:
         finite, now = [loss for loss in self.losses if math.isfinite(loss)], self.controls()
         entry = {"step": self.step, "reason": reason, "action": action, "level": self.rule.level}
         entry |= {"lr": now.rate, "loss": sum(finite) / len(finite) if finite else None}
+        if guards:
+            entry["guards"] = list(guards)
+        if factor != 1:
+            entry["rescaled"] = factor
         if now.factors != EVEN:
             entry["factors"] = dict(zip(ROLES, now.factors, strict=True))
         self.history.append(entry | ({} if now.momentum is None else {"momentum": now.momentum}))
@@ -144,6 +187,7 @@ def replay(driver: EpisodeDriver) -> list[Controls]:
             rule.wait(step)
         while entries and entries[-1]["step"] == step:
             entry = entries.pop()
+            rule.rescale(entry.get("rescaled", 1.0))
             match entry["reason"]:
                 case "decision":
                     rule.end = step

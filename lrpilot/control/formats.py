@@ -52,4 +52,9 @@ def upgraded_run(state: Stored) -> Stored:
     if "first_plan" not in state:  # before a plan could change
         state = state | {"first_plan": [rule["total_steps"], False, rule.get("max_lr", math.inf)]}
     upgraded = {"rule": rule, "actor": _actor(state["actor"], rule["kind"] != "direct")}
-    return {"brake": None, "action_names": _ACTIONS} | state | upgraded | {"format": FORMAT}
+    return (
+        {"brake": None, "gauge": None, "action_names": _ACTIONS}
+        | state
+        | upgraded
+        | {"format": FORMAT}
+    )

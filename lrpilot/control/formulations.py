@@ -7,7 +7,10 @@ from typing import Any
 
 from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.controls import ACTIONS
-from lrpilot.control.rules import START_LEVEL, DirectRule, LevelRule, Rule
+from lrpilot.control.direct import DirectRule
+from lrpilot.control.level import START_LEVEL, LevelRule
+from lrpilot.control.rules import Rule
+from lrpilot.control.timetable import Timetable
 
 PILOT = "LRPilot-v0"
 DISCRETE = "AdaptiveLearningRate-v0"
@@ -53,11 +56,23 @@ def make_rule(
     controls: str = "level",
     momentum: float | None = None,
     has_roles: bool = True,
+    usual_first: float | None = None,
+    plain_steps: int = 0,
 ) -> Rule:
-    """`first` is the first level or rate. `momentum` is the optimizer's own, to steer from."""
+    """`momentum` is the optimizer's own, to steer from.
+
+    `first` is the first level or rate, as the user chose it. Without it the run starts from
+    `usual_first`, which SGD may take in the loss's unit. An adaptive optimizer may start with
+    `plain_steps` of SGD.
+    """
     kind = FORMULATIONS[env_id, controls]
     facts = {"adaptive": adaptive, "own_momentum": momentum, "has_roles": has_roles}
     facts["discrete"] = kind.action == "choice"
+    facts["probes"] = 0 if first else plain_steps if adaptive else 1
     wanted: Any = {f.name: facts[f.name] for f in dataclasses.fields(kind.rule) if f.name in facts}
-    first, action_range = float(first or kind.first_level), float(action_range or kind.action_range)
-    return kind.rule(total_steps, decisions, action_range, first, first, **wanted)
+    first = float(first or usual_first or kind.first_level)
+    action_range = float(action_range or kind.action_range)
+    timetable = Timetable(prompt=env_id == PILOT)
+    return kind.rule(
+        total_steps, decisions, action_range, first, first, timetable=timetable, **wanted
+    )

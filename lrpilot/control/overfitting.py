@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lrpilot.control.timetable import WARMUP_SHARE
-
 BRAKE = 7.0
 _STEPS = 12  # the fewest whose mean stands for the training loss
 _LEAST_FIT, _ERRORS = 0.1, 2.5  # a fall of its log must exceed both; the second in standard errors
@@ -25,7 +23,7 @@ class OverfitBrake:
     # Where both last fell: logs of the validation and the training loss, and the second's error.
     anchor: list[float] | None = None
 
-    def update(self, window: Sequence[float], level: float, progress: float) -> None:
+    def update(self, window: Sequence[float], level: float, past_warmup: bool) -> None:
         """Before each decision, with the training losses since the last."""
         finite = [loss for loss in window if math.isfinite(loss)]
         losses = [*self.recent, *finite][-max(len(finite), _STEPS) :]
@@ -38,7 +36,7 @@ class OverfitBrake:
         validation, training = math.log(latest), math.log(mean)
         error = jumps / mean / math.sqrt(len(losses))
         # Before the level has been found, a ceiling could end a run that has learned nothing.
-        if self.anchor is not None and progress > WARMUP_SHARE:
+        if self.anchor is not None and past_warmup:
             gain, fit = self.anchor[0] - validation, self.anchor[1] - training
             clear = fit > max(_LEAST_FIT, _ERRORS * math.hypot(error, self.anchor[2]))
             if clear and gain < _OVERFITS * fit:

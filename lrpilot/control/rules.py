@@ -1,4 +1,4 @@
-"""How an action becomes controls, and how a stretch of training becomes an observation."""
+"""What all rules share: the reading of a window, and where in the run the windows lie."""
 
 import dataclasses
 import math
@@ -10,30 +10,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lrpilot.control.controls import Controls
-from lrpilot.control.features import LEVEL_FEATURES, NETWORK_FEATURES, Features, LossFeatures
+from lrpilot.control.features import NETWORK_FEATURES, Features
 from lrpilot.control.timetable import (
     OPEN_DECISIONS,
     OPEN_STEPS,
-    WARMUP_SHARE,  # noqa: F401
+    PROMPT_PROGRESS,
+    PROMPT_STEPS,
+    WARMUP_SHARE,
     Timetable,
-    warmup_and_decay,  # noqa: F401
 )
-from lrpilot.control.weight_features import MotionFeatures
 
-START_LEVEL = 1e-5
-LEVEL_BOUNDS = (1e-9, 30.0)
-DIRECT_BOUNDS = (1e-6, 0.1)
 OBSERVATION_BOUND = 1e6
-
-DIRECT_FEATURES = (
-    "train_loss",
-    "val_loss",
-    "prediction_variance",
-    "prediction_change_variance",
-    "output_weight_mean",
-    "output_weight_variance",
-    "rate",
-)
+_CAUGHT_UP = 0.6  # the share of its decisions after which a long run has its usual windows
 
 
 @dataclass
@@ -50,14 +38,24 @@ class Reading:
     roles: Sequence[str | None] = ()  # of the sample's rows
     validations: Sequence[float] = ()  # the latest that the user has handed over
 
+    @property
+    def matrices(self) -> np.ndarray:
+        """The sample without its rows of gains and biases."""
+        assert self.sample is not None
+        assert self.weights_per_sample is not None
+        return self.sample[:, : len(self.weights_per_sample)].astype(np.float64)
+
+    def whole(self, values: np.ndarray) -> float:
+        """From [matrices, coordinates] of the sample, an estimate of the sum over all weights."""
+        assert self.weights_per_sample is not None
+        return float(self.weights_per_sample @ values.sum(axis=1))
+
 
 @dataclass
 class Rule(ABC):
     feature_names: ClassVar[tuple[str, ...]]
     observes_validation: ClassVar[bool] = False  # if not, it observes a sample of the weights
-    patient: ClassVar[bool] = False  # see `BlowUpAlarm`
-    brakes: ClassVar[bool] = False  # see `OverfitBrake`
-    bounds: ClassVar[tuple[float, float]]  # of the level
+    usual_bounds: ClassVar[tuple[float, float]]  # of the level
     window_power: ClassVar[int]  # windows end at this power of the share of decisions made
 
     total_steps: int
@@ -70,6 +68,12 @@ class Rule(ABC):
     begin: int = 0  # the current window is steps [begin, end)
     end: int = 0
     timetable: Timetable = field(default_factory=Timetable, kw_only=True)
+    scale: float = field(default=1.0, kw_only=True)  # all that `rescale` has done
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        low, high = self.usual_bounds
+        return low * min(1.0, self.scale), high * max(1.0, self.scale)
 
     @property
     def finished(self) -> bool:
@@ -85,6 +89,23 @@ class Rule(ABC):
         """The share of the run that is done at the window's end."""
         return (self.end - self.timetable.waited) / self.planned_steps
 
+    @property
+    def past_warmup(self) -> bool:
+        """Or in a long run, past as many decisions: by then the level has been found."""
+        return max(self.progress, self._share_at(self.decision)) > WARMUP_SHARE
+
+    @property
+    def has_climbed(self) -> bool:
+        """Whether there have been decisions enough to reach an ordinary level."""
+        return self._share_at(self.decision) >= PROMPT_PROGRESS
+
+    @property
+    def steps_in_sight(self) -> int:
+        """Those that are left, but fewer in a run that may be stopped at any time."""
+        left = self.total_steps - self.end
+        unsure = self.timetable.open_ended or self.timetable.hurries(self.planned_steps)
+        return min(left, max(100, self.end)) if unsure else left
+
     def shape(self, step: int) -> float:
         """The base schedule, which the level multiplies."""
         return self.timetable.shape(step, self.total_steps)
@@ -93,7 +114,18 @@ class Rule(ABC):
         return min(1.0, decision / self.decisions) ** self.window_power
 
     def _window_end(self, decision: int) -> int:
-        return self.timetable.waited + round(self._share_at(decision) * self.planned_steps)
+        horizon: float = self.planned_steps
+        if self.timetable.hurries(self.planned_steps):
+            early = (_CAUGHT_UP - decision / self.decisions) / (_CAUGHT_UP - PROMPT_PROGRESS**0.5)
+            horizon *= (PROMPT_STEPS / horizon) ** min(1.0, max(0.0, early))
+        return self.timetable.waited + round(self._share_at(decision) * horizon)
+
+    def _stage(self) -> tuple[float, float]:
+        """The progress and the share of decisions made, as a pair that a short run also meets."""
+        if not self.timetable.hurries(self.planned_steps):
+            return self.progress, self.decision / self.decisions
+        start = min((self.end - self.timetable.waited) / PROMPT_STEPS, PROMPT_PROGRESS)
+        return max(start, self.progress), math.sqrt(max(start, self.progress))
 
     def _recede(self, step: int) -> None:
         """Move an open-ended run's horizon, so that `step` is no further on than its held share."""
@@ -145,9 +177,14 @@ class Rule(ABC):
     def act(self, action: Any) -> None:
         """Take a decision and open its window."""
 
-    def within_reach(self, action: Any, ceiling: float = math.inf) -> Any:
-        """The nearest action whose steps suit the weights, and whose level heeds the ceiling."""
-        return action
+    def next_window(self) -> tuple[int, float]:
+        """About how many steps the next decision holds for, and the highest shape among them."""
+        end = min(max(self.end + 1, self._window_end(self.decision + 1)), self.total_steps)
+        return max(1, end - self.end), max(self.shape(min(self.end, end - 1)), self.shape(end - 1))
+
+    def rescale(self, factor: float) -> None:
+        """Multiply the level at once, and widen its bounds as far."""
+        self.scale, self.level = self.scale * factor, self.level * factor
 
     @abstractmethod
     def without_climb(self, action: Any) -> Any:
@@ -172,140 +209,12 @@ class Rule(ABC):
 
     def restarted(self) -> "Rule":
         """The same rule before its first decision, to replay a run's actions on."""
-        timetable = Timetable(flat=self.timetable.flat)
-        return dataclasses.replace(
-            self, level=self.first_level, decision=0, begin=0, end=0, timetable=timetable
-        )
+        timetable = Timetable(flat=self.timetable.flat, prompt=self.timetable.prompt)
+        start: Any = {"level": self.first_level, "scale": 1.0, "decision": 0, "begin": 0, "end": 0}
+        return dataclasses.replace(self, timetable=timetable, **start)
 
 
-@dataclass
-class LevelRule(Rule):
-    """`LRPilot-v0`: the action scales the level of the base schedule."""
-
-    feature_names: ClassVar[tuple[str, ...]] = LEVEL_FEATURES
-    bounds = LEVEL_BOUNDS
-    window_power = 2  # the level must be found early, and then matters less
-
-    adaptive: bool = True
-    previous_level: float = 0.0
-    last_action: float = 0.0
-    loss: LossFeatures = field(default_factory=LossFeatures)
-    motion: MotionFeatures = field(default_factory=MotionFeatures)
-
-    def act(self, action: Any) -> None:
-        self._open_window()
-        self.previous_level = self.level = min(self.level, self.max_lr)
-        wanted = self.level * self.action_range ** min(1.0, max(-1.0, _scalar(action)))
-        self.level = min(max(wanted, LEVEL_BOUNDS[0]), LEVEL_BOUNDS[1], self.max_lr)
-        self.last_action = math.log(self.level / self.previous_level, self.action_range)
-
-    def without_climb(self, action: Any) -> Any:
-        return min(_scalar(action), 0.0)
-
-    def _settle(self) -> None:
-        self.previous_level = self.level
-
-    def _share(self, step: int) -> float:
-        """A decision takes effect bit by bit, over its window."""
-        return min(1.0, (step + 1 - self.begin) / (self.end - self.begin))
-
-    def rate(self, step: int) -> float:
-        level = self.previous_level * (self.level / self.previous_level) ** self._share(step)
-        return min(level * self.shape(step), self.max_lr)
-
-    def _boosts(self, roles: Sequence[str | None]) -> np.ndarray | None:
-        """See `MotionFeatures.update`."""
-        return None
-
-    def back_off(self, factor: float) -> None:
-        lowest = min(self.level, self.previous_level) / factor
-        self.level = self.previous_level = max(lowest, LEVEL_BOUNDS[0])
-
-    def _features(self, reading: Reading) -> Features:
-        steps = self.end - self.begin
-        features = self.loss.update(reading.losses) | {
-            "progress": self.progress,
-            "decision_share": self.decision / self.decisions,
-            # Capped a little beyond the longest training task: further out, it would be a guess.
-            "log_run_length": math.log(min(self.planned_steps, 3000)),
-            "log_window": math.log(min(steps, 200) + 1),
-            "last_action": self.last_action,
-            "adaptive_optimizer": self.adaptive,
-        }
-        if reading.sample is None or reading.weights_per_sample is None:
-            return features
-        matrices = len(reading.weights_per_sample)
-        motion = self.motion.update(
-            reading.sample[:, :matrices],
-            reading.weights_per_sample,
-            steps=steps,
-            shape=self.shape(self.end - 1),
-            rate=LevelRule.rate(self, self.end - 1),
-            loss_scale=self.loss.scale,
-            adaptive=self.adaptive,
-            boosts=self._boosts(reading.roles[:matrices]),
-        )
-        return features | motion | dict(zip(NETWORK_FEATURES, reading.network, strict=True))
-
-
-@dataclass
-class DirectRule(Rule):
-    """Xu et al. 2019 (arXiv 1909.09712): the action scales the rate itself."""
-
-    feature_names = DIRECT_FEATURES
-    observes_validation = True
-    bounds = DIRECT_BOUNDS
-    window_power = 1
-
-    discrete: bool = True
-    predictions: np.ndarray | None = None
-
-    def __post_init__(self) -> None:
-        self.timetable.flat = True
-        self._set(self.level)
-
-    def act(self, action: Any, noise: float = 0.0) -> None:
-        self._open_window()
-        up, down = self.action_range, 1 / self.action_range
-        value = _scalar(action)
-        if self.discrete and value not in (0, 1, 2):
-            raise ValueError(f"the action must be 0, 1 or 2, not {action!r}")
-        factor = (up, down, 1.0)[int(value)] if self.discrete else min(up, max(down, value))
-        self._set(self.level * factor + noise)
-
-    def without_climb(self, action: Any) -> Any:
-        value = _scalar(action)
-        return (value or 2) if self.discrete else min(value, 1.0)
-
-    def _set(self, rate: float) -> None:
-        self.level = min(max(rate, DIRECT_BOUNDS[0]), DIRECT_BOUNDS[1], self.max_lr)
-
-    def rate(self, step: int) -> float:
-        return self.level * self.shape(step)
-
-    def back_off(self, factor: float) -> None:
-        self._set(self.level / factor)
-
-    def _features(self, reading: Reading) -> Features:
-        now, weight, val_loss = reading.predictions, reading.output_weight, reading.val_loss
-        assert now is not None
-        assert weight is not None
-        assert val_loss is not None
-        before, self.predictions = self.predictions, now
-        losses = [loss for loss in reading.losses if math.isfinite(loss)]
-        with np.errstate(all="ignore"):  # a diverged trainee's weights overflow
-            return {
-                "train_loss": float(np.mean(losses)) if losses else val_loss,
-                "val_loss": val_loss,
-                "prediction_variance": now.var(),
-                "prediction_change_variance": 0.0 if before is None else (now - before).var(),
-                "output_weight_mean": weight.mean(),
-                "output_weight_variance": weight.var(),
-                "rate": self.level,
-            }
-
-
-def _scalar(action: Any) -> float:
+def scalar(action: Any) -> float:
     value = float(np.asarray(action).item())
     if math.isnan(value):
         raise ValueError("the action is NaN")

@@ -13,9 +13,11 @@ import torch
 
 from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.controls import ACTIONS, Controls
+from lrpilot.control.direct import DirectRule
 from lrpilot.control.driver import EpisodeDriver, replay
 from lrpilot.control.formats import FORMAT, upgraded_run
-from lrpilot.control.rules import DirectRule, LevelRule, Rule
+from lrpilot.control.level import LevelRule
+from lrpilot.control.rules import Rule
 from lrpilot.errors import UserError
 
 STATE_FORMAT = FORMAT

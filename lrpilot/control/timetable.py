@@ -7,6 +7,10 @@ WARMUP_SHARE = 0.1
 # decisions, its horizon recedes, so the controller stays at a point of the run that it has met.
 OPEN_STEPS = 500
 OPEN_DECISIONS = 0.5
+# A long run may be stopped at any time, so it starts like one of PROMPT_STEPS. At PROMPT_PROGRESS
+# of that run its shape holds, until its own warm-up passes it.
+PROMPT_STEPS = 1200
+PROMPT_PROGRESS = 0.04
 
 
 def warmup_and_decay(step: int, total_steps: int) -> float:
@@ -21,6 +25,7 @@ class Timetable:
 
     open_ended: bool = False
     flat: bool = False
+    prompt: bool = False  # see PROMPT_STEPS
     waited: int = 0  # steps without a gradient, which are no part of the plan
     turn: int = 0  # the step at which the plan last changed
     height: float = 0.0  # the shape just before the turn
@@ -42,7 +47,14 @@ class Timetable:
         if self.open_ended:
             plateau = round(OPEN_DECISIONS**2 * OPEN_STEPS)
             return warmup_and_decay(min(step - self.waited, plateau), OPEN_STEPS)
-        return warmup_and_decay(step - self.waited, total_steps - self.waited)
+        taken, length = step - self.waited, total_steps - self.waited
+        shape = warmup_and_decay(taken, length)
+        if self.hurries(length) and taken < WARMUP_SHARE * length:
+            return max(shape, min((taken + 1) / PROMPT_STEPS, PROMPT_PROGRESS) / WARMUP_SHARE)
+        return shape
+
+    def hurries(self, length: int) -> bool:
+        return self.prompt and not self.open_ended and length > PROMPT_STEPS
 
     def bend(self, step: int, height: float, total_steps: int, decay: bool) -> None:
         """From `height`, climb to the schedule of the new length, or else fall to its end."""

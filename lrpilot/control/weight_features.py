@@ -29,6 +29,10 @@ class MotionFeatures:
     log_first_gradient: float | None = None
     log_gradient: float | None = None
 
+    def begin(self, weight: np.ndarray) -> None:
+        self.start = self.previous = weight
+        self.previous_move, self.seen = np.zeros_like(weight), np.zeros(weight.shape, bool)
+
     def update(
         self,
         sample: np.ndarray,
@@ -49,8 +53,8 @@ class MotionFeatures:
             sample = np.nan_to_num(sample, nan=0.0, posinf=0.0, neginf=0.0)
         weight, after, gradient = sample.astype(np.float64)
         if self.start is None or self.start.shape != weight.shape:
-            self.start = self.previous = weight
-            self.previous_move, self.seen = np.zeros_like(weight), np.zeros(weight.shape, bool)
+            self.begin(weight)
+        assert self.start is not None
         assert self.previous is not None
         assert self.seen is not None
         live = gradient != 0

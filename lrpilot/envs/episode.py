@@ -41,11 +41,10 @@ class Episode(ABC):
         rng: np.random.Generator,
     ) -> None:
         self.options, self.task, self.scale, self.rng = options, task, scale, rng
-        first, traits = options.initial_lr or self._first_level(), task.traits
-        shape = (task.steps, options.max_steps, options.action_range, first)
-        rule = make_rule(
-            env_id, *shape, traits.adaptive, options.controls, traits.momentum, traits.has_roles
-        )
+        traits, usual = task.traits, None if options.initial_lr else self._first_level()
+        shape = (task.steps, options.max_steps, options.action_range, options.initial_lr)
+        steered = (options.controls, traits.momentum, traits.has_roles)
+        rule = make_rule(env_id, *shape, traits.adaptive, *steered, usual)
         if isinstance(rule, AllControlsRule):
             rule.steps_per_epoch, rule.decay_unit = task.steps_per_epoch, traits.decay_unit
         backs_off = FORMULATIONS[env_id, options.controls].backs_off
@@ -115,9 +114,9 @@ class Episode(ABC):
             self.train_loss, self.val_loss, self.objective = train_loss, val_loss, objective
             self.scale.see(objective, driver.losses)
             decides = not (rule.finished or rule.observes_validation)
-            self.waiting = decides and driver.lacks_gradient(reading, has_gradient)
+            self.waiting = decides and driver.waits(reading, has_gradient)
             if self.waiting:
-                return driver.wait()
+                return
             self.observation = driver.observe(reading)
         self._score()
 

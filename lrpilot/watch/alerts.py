@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lrpilot.control.driver import EpisodeDriver
-from lrpilot.control.rules import LevelRule
+from lrpilot.control.level import LevelRule
 
 _BOUND_DECISIONS, _STILL_DECISIONS, _BACK_OFFS, _WAITED_STEPS = 3, 6, 3, 200
-_RESCALE = "With SGD, scale the loss so that it is of order 1, or use Adam."
+_RESCALE = " This run does not adapt to the loss's unit: scale the loss to be of order 1."
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Alerts:
     def messages(self, driver: EpisodeDriver) -> Iterator[str]:
         """They hold no figure that changes, so that each can be given once."""
         rule, (low, high) = driver.rule, driver.rule.bounds
+        unit_matters = not (getattr(rule, "adaptive", True) or getattr(rule, "probes", False))
+        rescale = _RESCALE * unit_matters
         # A run of NaN backs off at every other step, so its history is not read in full each time.
         entries = driver.history if driver.history[-1]["reason"] == "decision" else []
         levels = [entry["level"] for entry in entries if entry["reason"] == "decision"]
@@ -30,21 +32,22 @@ class Alerts:
         if len(recent := levels[-_BOUND_DECISIONS:]) == _BOUND_DECISIONS:
             if min(recent) > high / 2:
                 yield (
-                    f"PilotLR's level sits at its upper bound of {high:g}: the steps still look "
-                    f"too small. {_RESCALE} If only a few weights learn, pass max_lr."
+                    "PilotLR's level sits at its upper bound: the steps still look too small. If "
+                    "the targets are large, standardise them. If only a few weights learn, pass "
+                    f"max_lr.{rescale}"
                 )
             if max(recent) < 2 * low:
                 yield (
-                    f"PilotLR's level sits at its lower bound of {low:g}: the steps still look "
-                    f"too large. Check the loss and the gradients for inf and NaN. {_RESCALE}"
+                    "PilotLR's level sits at its lower bound: the steps still look too large. "
+                    f"Check the loss and the gradients for inf and NaN.{rescale}"
                 )
         if self.still >= _STILL_DECISIONS:
             yield (
                 "PilotLR sees weights that do not move, so it cannot judge the rate and may raise "
                 "it too far. If only a few rows of a table learn, make those a parameter of their "
-                f"own, or pass max_lr. Keep the weights in float32. {_RESCALE}"
+                f"own, or pass max_lr. Keep the weights in float32.{rescale}"
             )
-        if rule.timetable.waited >= min(_WAITED_STEPS, rule.total_steps / 2):
+        if rule.timetable.waited > min(_WAITED_STEPS, rule.total_steps / 2):
             yield (
                 "PilotLR is waiting for a gradient, and the weights do not move. Unless the loss "
                 "is meant to be off, check that backward() comes before optimizer.step() and "
@@ -53,6 +56,6 @@ class Alerts:
         if len(list(itertools.islice(back_offs, _BACK_OFFS))) == _BACK_OFFS:
             yield (
                 "PilotLR has backed off repeatedly, because the loss keeps blowing up. Check the "
-                "data for NaN, clip the gradients or pass max_lr. If the loss jumps by design, "
-                f"pass back_off=False. {_RESCALE}"
+                "data for NaN, standardise the inputs and targets, clip the gradients or pass "
+                f"max_lr. If the loss jumps by design, pass back_off=False.{rescale}"
             )

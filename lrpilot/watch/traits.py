@@ -16,7 +16,7 @@ from lrpilot.watch.nesting import algorithm_of, innermost
 Group = dict[str, Any]
 
 _RATE, _GRADIENT = 1e-2, 3e-3
-_STEPS, _MEASURED = 9, 2  # RAdam is plain SGD for its first five steps
+_STEPS, _MEASURED, _RADAM_STEPS = 9, 2, 5  # RAdam is plain SGD for its first five steps
 _PLAIN = {"weight_decay": 0.0, "foreach": False, "fused": False, "capturable": False}
 
 
@@ -25,6 +25,7 @@ class Traits(NamedTuple):
     follows_rate: bool  # it takes the size of its step from the group's rate
     sums_momentum: bool  # its step grows as 1 / (1 - momentum)
     has_momentum: bool = True  # its first beta is one, and not the memory of a gradient's size
+    plain_steps: int = 0  # that an adaptive one first takes as SGD does
 
 
 def stored_momentum(group: Group) -> Tensor | float | None:
@@ -84,7 +85,8 @@ def _measure(kind: type, settings: Group, sparse: bool) -> Traits:
     # A momentum carries the weights on when the gradient turns round and is faint.
     path = _path(kind, usual_momentum, sparse, [_GRADIENT] * _STEPS + [-_GRADIENT / 100], _RATE)
     carried = float((path[-1] - path[-2]).mean() * (path[-2] - path[-3]).mean()) >= 0
-    return Traits(adaptive, follows, size(high) > 1.5 * size(low), carried)
+    plain_steps = _RADAM_STEPS if adaptive and issubclass(kind, torch.optim.RAdam) else 0
+    return Traits(adaptive, follows, size(high) > 1.5 * size(low), carried, plain_steps)
 
 
 def traits_of(optimizer: Optimizer) -> Traits:

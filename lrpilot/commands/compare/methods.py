@@ -13,7 +13,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from lrpilot.commands.compare.loop import Method, train
 from lrpilot.control.actor import Actor
-from lrpilot.control.rules import WARMUP_SHARE, warmup_and_decay
+from lrpilot.control.timetable import WARMUP_SHARE, warmup_and_decay
 from lrpilot.pilot import Pilot
 from lrpilot.scheduler import PilotLR
 from lrpilot.tasks.base import BaseTask

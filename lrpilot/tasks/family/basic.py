@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lrpilot.control.rules import START_LEVEL
+from lrpilot.control.level import START_LEVEL
 from lrpilot.control.timetable import warmup_and_decay
 from lrpilot.fast import accelerate
 from lrpilot.tasks.examples import Examples, TaskData
