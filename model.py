@@ -17,7 +17,6 @@ from lrpilot.rl.rollout import Rollout
 class Replay(NamedTuple):
     """A rollout under the current weights."""
 
-    outputs: Tensor  # [T, N, actions]
     log_probs: Tensor  # [T, N]
     entropy: Tensor  # [T, N]
     squared_mean: Tensor  # [T, N]: of a continuous action, before squashing
@@ -57,13 +56,17 @@ class ActorCritic(nn.Module):
         self.returns = RunningStats(1, writers)
 
     def forward(self, rollout: Rollout) -> Replay:
+        return self.unroll(rollout)[1]
+
+    def unroll(self, rollout: Rollout) -> tuple[Tensor, Replay]:
+        """The actor's outputs, as [T, N, actions], and what follows from them."""
         state = (rollout.state[0], rollout.state[1])
         outputs, memory = self.actor.unroll(rollout.inputs, state, rollout.fresh)
         seen = memory if self.actor.spec.image else torch.cat([rollout.inputs, memory.detach()], 2)
         values = self.critic(seen)[..., 0]
         log_probs, entropy = self.actor.log_prob_and_entropy(outputs[:-1], rollout.choices)
         squared_mean = outputs[:-1].square().mean(dim=2) * (not self.actor.discrete)
-        return Replay(outputs[:-1], log_probs, entropy, squared_mean, values)
+        return outputs[:-1], Replay(log_probs, entropy, squared_mean, values)
 
     @torch.no_grad()
     def pull(self, shared: "ActorCritic") -> None:

@@ -152,15 +152,15 @@ def against_group(args: Settings, rollout: Rollout, replay: Replay) -> tuple[Ten
 
 def replay_held(model: ActorCritic, std: Tensor, tasks_differ: bool, rollout: Rollout) -> Replay:
     """Each step carries its episode's one choice. Tasks may differ in which controls they have."""
-    replay, inputs = model(rollout), rollout.inputs[:-1]
-    shifts = rollout.choices - replay.outputs
+    (outputs, replay), inputs = model.unroll(rollout), rollout.inputs[:-1]
+    shifts = rollout.choices - outputs
     if tasks_differ:
         shifts = shifts * in_effect(inputs, rollout.valid)
     whole = held_log_probs(model.actor.shapes(inputs), shifts, rollout.valid, std)
     return replay._replace(
         log_probs=whole.expand_as(replay.log_probs),
         entropy=torch.zeros_like(replay.entropy),
-        squared_mean=replay.outputs[..., 1:].square().mean(dim=2),  # the level has to climb
+        squared_mean=outputs[..., 1:].square().mean(dim=2),  # the level has to climb
     )
 
 
