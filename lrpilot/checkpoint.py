@@ -1,4 +1,4 @@
-"""The checkpoint file: one dict of plain values and tensors. docs/checkpoints.md lists the keys."""
+"""The checkpoint file: one dict of plain values and tensors. docs/api.md lists the keys."""
 
 import io
 import math
