@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from lrpilot.control.features import LEVEL_FEATURES, NETWORK_FEATURES, Features, LossFeatures
+from lrpilot.control.features import NETWORK_FEATURES, Features, LossFeatures
 from lrpilot.control.rules import Reading, Rule, scalar
 from lrpilot.control.weight_features import MotionFeatures
 
@@ -19,7 +19,6 @@ LEVEL_BOUNDS = (1e-9, 30.0)
 class LevelRule(Rule):
     """`LRPilot-v0`: the action scales the level of the base schedule."""
 
-    feature_names: ClassVar[tuple[str, ...]] = LEVEL_FEATURES
     usual_bounds = LEVEL_BOUNDS
     window_power = 2  # the level must be found early, and then matters less
 

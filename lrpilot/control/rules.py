@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lrpilot.control.controls import Controls
-from lrpilot.control.features import NETWORK_FEATURES, Features
+from lrpilot.control.features import LEVEL_FEATURES, NETWORK_FEATURES, Features
 from lrpilot.control.timetable import (
     OPEN_DECISIONS,
     OPEN_STEPS,
@@ -53,7 +53,7 @@ class Reading:
 
 @dataclass
 class Rule(ABC):
-    feature_names: ClassVar[tuple[str, ...]]
+    feature_names: ClassVar[tuple[str, ...]] = LEVEL_FEATURES
     observes_validation: ClassVar[bool] = False  # if not, it observes a sample of the weights
     usual_bounds: ClassVar[tuple[float, float]]  # of the level
     window_power: ClassVar[int]  # windows end at this power of the share of decisions made
