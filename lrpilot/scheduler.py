@@ -28,7 +28,7 @@ from lrpilot.watch.groups import own_momentum, role_of
 from lrpilot.watch.losses import Losses
 from lrpilot.watch.ranks import Ranks, is_first
 from lrpilot.watch.sensor import Sensor
-from lrpilot.watch.sizes import decay_unit
+from lrpilot.watch.sizes import decay_unit, gain_boost
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -100,6 +100,7 @@ class PilotLR(LRScheduler):
         rule.timetable.open_ended = total_steps is None
         if isinstance(rule, AllControlsRule):
             rule.steps_per_epoch = steps_per_epoch and float(steps_per_epoch)
+            rule.gain_boost = gain_boost(optimizer)
             rule.decay_unit = decay_unit(optimizer) if weight_decay else None
         if rule.observes_validation and validate is None:
             raise UserError(

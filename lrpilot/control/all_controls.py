@@ -31,6 +31,7 @@ class AllControlsRule(LevelRule):
     own_momentum: float | None = None  # None leaves the momentum alone
     has_roles: bool = True
     decay_unit: float | None = None  # one over a typical weight; None leaves the decay alone
+    gain_boost: float = 1.0  # on that role's rate, under an adaptive optimizer
     steps_per_epoch: float | None = None
     probes: int = 0  # steps at the start whose length is in the loss's unit: see `PROBE`
     # Logs of each control over its neutral value. One that is missing is neutral.
@@ -80,7 +81,9 @@ class AllControlsRule(LevelRule):
 
     def controls(self, step: int) -> Controls:
         level, memory = self.value("level_offset", step), self.value("momentum", step)
-        factors = tuple(self.value(role, step) for role in ROLES) if self.has_roles else EVEN
+        boosts = {"gain": self.gain_boost} if self.adaptive else {}
+        factors = tuple(self.value(role, step) * boosts.get(role, 1) for role in ROLES)
+        factors = factors if self.has_roles else EVEN
         momentum = None if self.own_momentum is None else self.own_momentum ** (1 / memory)
         if momentum is not None and self.own_momentum is not None and not self.adaptive:
             level *= (1 - momentum) / (1 - self.own_momentum)  # SGD sums what Adam averages

@@ -47,6 +47,7 @@ class Episode(ABC):
         rule = make_rule(env_id, *shape, traits.adaptive, *steered, usual)
         if isinstance(rule, AllControlsRule):
             rule.steps_per_epoch, rule.decay_unit = task.steps_per_epoch, traits.decay_unit
+            rule.gain_boost = traits.gain_boost
         backs_off = FORMULATIONS[env_id, options.controls].backs_off
         self.driver = EpisodeDriver(
             rule, backs_off if options.back_off is None else options.back_off

@@ -14,7 +14,7 @@ from lrpilot.pilot import Unsteered
 from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.watch.groups import own_momentum, own_rate, role_of
 from lrpilot.watch.roles import param_groups
-from lrpilot.watch.sizes import decay_unit
+from lrpilot.watch.sizes import decay_unit, gain_boost
 from lrpilot.watch.traits import traits_of
 
 VALIDATIONS = 8  # in a run that hands over its validation loss
@@ -25,6 +25,7 @@ class OptimizerTraits(NamedTuple):
     adaptive: bool
     momentum: float | None  # its own, if that can be steered
     has_roles: bool
+    gain_boost: float = 1.0
     decay_unit: float | None = None  # if the weight decay is steered, as `Pilot`'s is
 
     @property
@@ -141,7 +142,8 @@ class BaseTask(ABC):
         rate, has_roles = max(map(own_rate, groups)), any(map(role_of, groups))
         unit = decay_unit(optimizer) if isinstance(optimizer, Unsteered) else None
         adaptive = traits_of(optimizer).adaptive
-        return OptimizerTraits(rate, adaptive, own_momentum(optimizer), has_roles, unit)
+        momentum, boost = own_momentum(optimizer), gain_boost(optimizer)
+        return OptimizerTraits(rate, adaptive, momentum, has_roles, boost, unit)
 
     def randomness(self, seed: int) -> PrivateRandomness:
         return PrivateRandomness(self.device, seed)

@@ -1,13 +1,28 @@
-"""Whether an optimizer's weight decay can be steered, and in what unit."""
+"""What the first sizes of an optimizer's weights say about its rates and its decay."""
 
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
 from lrpilot.optim.origin import looks_trained, typical_size
+from lrpilot.optim.shards import whole
 from lrpilot.optim.whitened_adamw import WhitenedAdamW
+from lrpilot.watch.groups import role_of
 from lrpilot.watch.nesting import algorithm_of, innermost
 
+_FEW, _MOST_BOOST = 4, 6.0
 _TOWARD_START = 10.0  # pretrained weights move that much less, and lose nothing by going back
+
+
+def gain_boost(optimizer: Optimizer) -> float:
+    """Gains that are only a few numbers are constants in raw units, with their own size to go."""
+    groups = innermost(optimizer).param_groups
+    gains = [gain for group in groups if role_of(group) == "gain" for gain in group["params"]]
+    matrices = [weight for group in groups for weight in group["params"] if weight.dim() > 1]
+    few = gains and all(0 < gain.numel() <= _FEW for gain in gains)
+    if not (few and matrices) or isinstance(innermost(optimizer), WhitenedAdamW):
+        return 1.0
+    size = max(float(whole(gain.detach()).abs().max()) for gain in gains)
+    return min(max(1.0, size / typical_size(matrices)), _MOST_BOOST)
 
 
 def decay_unit(optimizer: Optimizer) -> float | None:
