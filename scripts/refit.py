@@ -5,6 +5,7 @@ that it gets wrong are swept, and on the others it is held to what it did before
 """
 
 import copy
+import itertools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +16,12 @@ import torch
 
 from lrpilot import checkpoint
 from lrpilot.errors import UserError, exit_on_user_error, refuse
-from lrpilot.fields import COUNT, POSITIVE, bad_values, option, take
+from lrpilot.fields import COUNT, POSITIVE, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
 from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore, snapshot
-from lrpilot.tasks.family.draw import PRETRAINED_EVERY
+from lrpilot.tasks.family.draw import HOVERING_EVERY, PRETRAINED_EVERY, UNUSUAL_EVERY
 from main import build_model
 from scripts.supervised.imitate import REAL_COUNT, imitate
 from scripts.supervised.library import FIRST_FITTED_SEED, Family
@@ -33,11 +34,12 @@ class Refit:
     pilot: bool = option(False, "for Pilot, and not for PilotLR", action="store_true")
     start: str = option(str(checkpoint.SHIPPED), "the controller to start from")
     tasks: int = option(200, "tasks of the family", COUNT)
+    rare: int = option(60, "further tasks of sines, constants or a hovering loss", WHOLE)
     sweeps: str = option("runs/sweeps", "where sweeps are kept; a second command reuses them")
     updates: int = option(300, "steps of the fit", COUNT)
     rate: float = option(5e-4, "of the fit", POSITIVE)
     practice: int = option(
-        0, "tasks on which a first fit steers, for a second to learn from", type=int
+        0, "tasks on which a first fit steers, for a second to learn from", WHOLE
     )
     download: bool = option(
         False, "let some tasks fine-tune real networks, from huggingface.co", action="store_true"
@@ -57,7 +59,9 @@ def main() -> None:
     torch.set_num_threads(1)
     restore(checkpoint.load(own.start), start := build_model(args), [])
     family = Family(Path(own.sweeps), own.download, own.pilot)
-    seeds = range(FIRST_FITTED_SEED, FIRST_FITTED_SEED + own.tasks)
+    end = FIRST_FITTED_SEED + own.tasks
+    rare = (s for s in itertools.count(end) if s % UNUSUAL_EVERY == 0 or s % HOVERING_EVERY == 0)
+    seeds = [*range(FIRST_FITTED_SEED, end), *itertools.islice(rare, own.rare)]
     sweeps = dict(zip(seeds, family.sweeps(seeds, start.actor), strict=True))
     real = [own.download and seed % PRETRAINED_EVERY == 0 for seed in seeds]
     runs, counts = list(sweeps.values()), [REAL_COUNT if is_real else 1.0 for is_real in real]
