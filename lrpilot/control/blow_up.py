@@ -43,7 +43,8 @@ class BlowUpAlarm:
             return False
         self.streak += 1
         noisy = tame and self.deviation > _NOISY * abs(self.mean)
-        at_once = self.sudden and finite and loss > _SUDDEN * max(self.highest, self.first) > 0
+        known = finite and self.usual >= _FIRST_LOSSES
+        at_once = self.sudden and known and loss > _SUDDEN * max(self.highest, self.first) > 0
         if self.streak < (_NOISY_STREAK if noisy else 2) and not at_once:
             return False
         self.highest = max(self.highest, loss if finite else 0.0)

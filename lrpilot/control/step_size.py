@@ -14,8 +14,8 @@ from lrpilot.control.rules import Reading
 
 PROBE = 1e-10  # on the level of SGD, until a gradient has shown the loss's unit
 _FAINT, _MOST_PROMISE, _DIVERGING = 0.02, 0.6, 4.0
-_FADING = 0.87  # at each decision
-_MOST_STRIDE, _MOST_TRAVEL = 0.08, 0.5  # of one step, and of a window
+_FADING = 0.9  # at each decision
+_BRITTLE_STRIDE, _MOST_STRIDE, _MOST_TRAVEL = 0.06, 0.16, 0.5  # the last is of a whole window
 _STURDY, _DEEP, _PLAIN = 4.0, 8, -0.98  # see `StepGauge.brittle`
 _STRAIGHT_STEPS = 50
 _GROWN, _UNIT_STEP = 8.0, 1e3
@@ -53,6 +53,7 @@ class StepGauge:
     """What the sampled steps say of the rate. `promise` and `stride` are those of a rate of 1."""
 
     probing: bool = False  # see PROBE
+    rate: float = 0.0  # of the last sampled step
     promise: float = 0.0
     hazard: float = 0.0  # follows the promise up, and fades slowly: one sample may miss an edge
     # A shallow network without momentum: few directions hold the whole promise, and nothing damps
@@ -86,8 +87,9 @@ class StepGauge:
         self.signed |= min(losses, default=0.0) < 0
         sample = reading.matrices
         if not np.isfinite(sample).all():
+            self.slope = 0.0
             return
-        weights, after, gradient = sample
+        (weights, after, gradient), self.rate = sample, rate
         step = (after - weights) / rate
         self.lost &= not step.any()
         if self.previous is not None and self.previous.shape == weights.shape:
@@ -98,7 +100,9 @@ class StepGauge:
         self.previous = weights
         strides = sorted(_rms(u) / (_rms(w) or math.inf) for u, w in zip(step, after, strict=True))
         stride = strides[-2] if len(strides) > 1 else 0.0
-        self.stride = max(stride, (stride + self.stride) / 2)
+        self.stride = max(
+            stride, _FADING * self.stride if self.brittle else (stride + self.stride) / 2
+        )
         if self.signed or not any(losses):
             self.promise = self.hazard = 0.0
             return
@@ -124,8 +128,10 @@ class StepGauge:
             return rate
         # Weights that are far too small for their targets grow ever faster, and the loss hides it.
         travel = self.stride * max(0.0, -self.slope) * min(steps, _STRAIGHT_STEPS)
-        most_stride = _MOST_STRIDE * (1 if self.brittle else 2)
-        return min(rate, _over(most_stride, self.stride), _over(_MOST_TRAVEL, travel))
+        most_stride = _BRITTLE_STRIDE if self.brittle else _MOST_STRIDE
+        rate = min(rate, _over(most_stride, self.stride), _over(_MOST_TRAVEL, travel))
+        # The loss may sharpen on the way, so the edge is approached in stages.
+        return min(rate, max(rate / 3, 1.5 * self.rate)) if self.brittle else rate
 
     def leap(self, rate: float, steps: int) -> float:
         """A factor on a rate at which that many steps, all downhill, would leave half the loss."""
