@@ -1,8 +1,9 @@
 """An optimizer with no settings: whitened AdamW, steered by a trained controller."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,6 +26,9 @@ _WORDS = {
     "scheduler.step(loss)": "optimizer.step(loss=loss)",
     "scheduler.": "optimizer.",
     "PilotLR": "Pilot",
+    "Pass validate=, a function that returns the validation loss and logits.": (
+        "Pilot needs a controller of LRPilot-v0: train one with --trainee-optimizer pilot."
+    ),
 }
 
 
@@ -61,18 +65,31 @@ def _groups(model: nn.Module, **to_roles: Any) -> list[dict[str, Any]]:
     return grouped((model.get_parameter(name), role) for name, role in roles.items())
 
 
+def _say(message: str) -> str:
+    for theirs, ours in _WORDS.items():
+        message = message.replace(theirs, ours)
+    return message
+
+
+@contextlib.contextmanager
+def _in_own_words() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(_say(str(error))) from None
+
+
 class _Steering(PilotLR):
     """The integrations drive it as they do any PilotLR, so all that follows a loss is here."""
 
     optimizer: "Pilot"
 
-    def _say(self, message: str) -> str:
-        for theirs, ours in _WORDS.items():
-            message = message.replace(theirs, ours)
-        return message
+    def _introduction(self) -> str:
+        length = f"for {self.total_steps:,} steps" if self.total_steps else "until decay()"
+        return f"Pilot trains {length}, and sets the rates, the momentum and the weight decay."
 
     def _warn(self, message: str) -> None:
-        super()._warn(self._say(message))
+        super()._warn(_say(message))
 
     def _advance(self, steps: int) -> None:
         was_finished = self.finished
@@ -84,10 +101,13 @@ class _Steering(PilotLR):
     def observe_validation(self, loss: Tensor | float) -> None:
         super().observe_validation(loss)
         self.optimizer.note_validation(float(mean_of(loss)))
-        ending = self.last_epoch >= (1 - _ENDING) * (self.total_steps or math.inf)
         # Ranks could not agree here, since not all of them need to call this.
-        if ending and not self._ranks.active and self.optimizer.best_step() is not None:
+        if self.ending and not self._ranks.active and self.optimizer.best_step() is not None:
             self.optimizer.settle(on_best=True)
+
+    @property
+    def ending(self) -> bool:
+        return self.last_epoch >= (1 - _ENDING) * (self.total_steps or math.inf)
 
     def finish(self) -> None:
         # Each rank's best is that of its own validation losses, and parts of two do not fit.
@@ -132,30 +152,53 @@ class Pilot(Unsteered):
         roles: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(model, example=example, roles=roles)
-        self._settings: dict[str, Any] = {
-            "total_steps": total_steps,
-            "steps_per_epoch": steps_per_epoch,
-            "checkpoint": checkpoints.SHIPPED_PILOT if checkpoint is None else checkpoint,
-            "max_lr": max_lr,
-            "process_group": process_group,
-            "back_off": back_off,
-            "verbose": verbose,
-        }
-        self.scheduler = _Steering(self, weight_decay=True, **self._settings)
+        path = checkpoints.SHIPPED_PILOT if checkpoint is None else checkpoint
+        with _in_own_words():
+            self.scheduler = _Steering(
+                self,
+                total_steps,
+                steps_per_epoch=steps_per_epoch,
+                checkpoint=path,
+                max_lr=max_lr,
+                back_off=back_off,
+                process_group=process_group,
+                weight_decay=True,
+                verbose=verbose,
+            )
+        self.scheduler._controller = str(checkpoint or "the shipped one")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        try:
+            super().add_param_group(param_group)
+        except ValueError as error:
+            if "more than one parameter group" not in str(error):
+                raise
+            raise UserError(
+                "Pilot already holds all the model's weights, frozen ones too. To thaw some, call "
+                "requires_grad_(True) on them, and leave add_param_group out."
+            ) from error
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_settings": self._settings, "steering": self.scheduler.state_dict()}
-        return super().__getstate__() | own
+        steering = (self.scheduler.state_dict(), self.scheduler._ranks.given)
+        return super().__getstate__() | {"steering": (*steering, self.scheduler._asked_steps)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` comes here too, with the groups and the state alone."""
         super().__setstate__(state)
         if (steering := self.__dict__.pop("steering", None)) is not None:
-            self.scheduler = _Steering(self, weight_decay=True, **self._settings)
-            self.scheduler.load_state_dict(steering)
+            saved, group, length = steering  # which holds its controller, so no file is needed
+            self.scheduler = _Steering(
+                self,
+                length,
+                checkpoint=checkpoints.SHIPPED_PILOT,
+                process_group=group,
+                weight_decay=True,
+                verbose=False,
+            )
+            self.scheduler.load_state_dict(saved)
 
     def __repr__(self) -> str:
-        return self.scheduler._say(repr(self.scheduler)).replace("Pilot, step", "step")
+        return _say(repr(self.scheduler)).replace("Pilot, step", "step")
 
     @torch.compiler.disable
     def step(  # type: ignore[override]
@@ -168,10 +211,8 @@ class Pilot(Unsteered):
             result = None if closure is None else closure()
         self._update()
         unheard = loss is None and not self.scheduler._losses.observed
-        try:
+        with _in_own_words():
             self.scheduler.step(result if unheard and isinstance(result, Tensor | float) else loss)
-        except UserError as error:
-            raise UserError(self.scheduler._say(str(error))) from None
         return result
 
     def observe(self, loss: Tensor | float) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_leaves
 
@@ -69,7 +70,13 @@ class _Count:
         first = next((leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)), None)
         if first is not None and torch.is_grad_enabled() and first.dim() and not first.is_nested:
             channels_first = first.dim() > 3 or (isinstance(layer, _ConvNd) and first.dim() > 2)
-            self.uses = first.numel() // max(1, first.shape[1 if channels_first else -1])
+            uses = first.numel() // max(1, first.shape[1 if channels_first else -1])
+            # The compiler would refuse the assignment within an activation checkpoint.
+            _disable_side_effect_safety_checks_for_current_subtracer(_note, self, uses)
+
+
+def _note(count: _Count, uses: int) -> None:
+    count.uses = uses
 
 
 class UseCounter:

@@ -21,6 +21,8 @@ def is_matrix(group: Group, weight: Tensor) -> bool:
 
 
 def check(weight: Tensor) -> None:
+    if weight.is_meta:
+        raise UserError("A weight is on the meta device. Fill the model first, then build Pilot.")
     if weight.requires_grad and weight.dtype == torch.float16:
         raise UserError(
             "Pilot cannot train float16 weights, whose moments would underflow. Keep the weights "

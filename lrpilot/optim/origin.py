@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lrpilot.optim.shards import whole
 
@@ -13,7 +14,8 @@ _USUAL_SIZE = 0.1
 
 
 def _sample(weights: Iterable[Tensor]) -> list[Tensor]:
-    matrices = [w.detach() for w in weights if w.dim() > 1 and w.is_floating_point() and w.numel()]
+    filled = (weight for weight in weights if not is_lazy(weight))
+    matrices = [w.detach() for w in filled if w.dim() > 1 and w.is_floating_point() and w.numel()]
     chosen = matrices[:: -(-len(matrices) // _LOOKED_AT) or 1]
     return [whole(matrix)[:_MOST_ROWS].flatten(1).float() for matrix in chosen]
 

@@ -12,7 +12,7 @@ from lrpilot.errors import UserError
 from lrpilot.optim import budget, constants, keeping, moments, origin
 from lrpilot.optim.clipping import clipping
 from lrpilot.optim.shards import local_part
-from lrpilot.optim.stored import Run, run_from
+from lrpilot.optim.stored import Run, own_state_from, run_from, taken_apart
 from lrpilot.optim.whitening import Whitener, refresh
 
 _DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-15, "weight_decay": 0.0}
@@ -34,10 +34,11 @@ class WhitenedAdamW(Optimizer):
         super().__init__(groups, dict(_DEFAULTS))
         self._model, self._tables, self._counter = model, set(tables), budget.UseCounter(model)
         self._run: Run | None = None
+        self._built_with = len(self._entries())  # weights; later ones need not be the model's
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in ("_model", "_tables", "_counter", "_run")}
-        return super().__getstate__() | own
+        own = ("_model", "_tables", "_counter", "_run", "_built_with")
+        return super().__getstate__() | {key: getattr(self, key) for key in own}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -60,6 +61,8 @@ class WhitenedAdamW(Optimizer):
     @torch.no_grad()
     def _update(self) -> None:
         learning = [entry for entry in self._entries() if entry.weight.grad is not None]
+        if self._run is None:
+            self._check_weights()
         if not learning:
             return
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -68,21 +71,29 @@ class WhitenedAdamW(Optimizer):
                 "pass, and call step() outside."
             )
         with torch.autocast(learning[0].weight.device.type, enabled=False):
-            run = self._run = self._run or self._begin()
+            if not (self._run and self._run.steps):
+                self._begin()
+            run = self._run
+            assert run
             if fresh := [entry for entry in learning if not self.state.get(entry.weight)]:
                 self._take_in(run, fresh)
             # torch.distributed.checkpoint makes an optimizer's state by a step at a rate of 0.
             if any(group["lr"] for group in self.param_groups):
                 self._descend(run, learning)
 
-    def _begin(self) -> Run:
-        weights, names = [entry.weight for entry in self._entries()], self._names()
-        if not any(id(weight) in names for weight in weights):
+    def _check_weights(self) -> None:
+        names, own = self._names(), [entry.weight for entry in self._entries()[: self._built_with]]
+        if any(id(weight) not in names or hasattr(weight, "_fsdp_flattened") for weight in own):
             raise UserError(
-                "Pilot's weights are no longer the model's, as under DeepSpeed or FSDP1. Shard "
-                "with FSDP2's fully_shard, and build Pilot after that."
+                "Pilot's weights are no longer the model's. Build Pilot after fully_shard, and "
+                "after any change of layers. Under DeepSpeed or FSDP1, use PilotLR with AdamW."
             )
-        return Run(origin.looks_trained(weights), origin.typical_size(weights))
+
+    def _begin(self) -> None:
+        """Any state so far was made by a step at a rate of 0, perhaps for other first weights."""
+        weights = [entry.weight for entry in self._entries()]
+        self.state.clear()
+        self._run = Run(origin.looks_trained(weights), origin.typical_size(weights))
 
     def _take_in(self, run: Run, fresh: list[_Entry]) -> None:
         """Make the state of weights that have their first gradient."""
@@ -177,11 +188,14 @@ class WhitenedAdamW(Optimizer):
         if run := self._run:
             weights, statistics = self._slots(run)
             keeping.restore(weights + statistics, "best" if on_best else "average")
+            for layer in self._model.modules():  # FSDP2 keeps a whole copy after a validation
+                getattr(layer, "reshard", tuple)()
 
     def state_dict(self) -> dict[str, Any]:
         """torch.distributed.checkpoint keeps the groups, and takes a tuple as one value."""
         state = super().state_dict()
-        state["param_groups"][0]["pilot"] = (self._shared_state(),)
+        state["state"], apart = taken_apart(state["state"])
+        state["param_groups"][0]["pilot"] = (self._shared_state() | {"apart": apart},)
         return state
 
     def _shared_state(self) -> dict[str, Any]:
@@ -195,20 +209,19 @@ class WhitenedAdamW(Optimizer):
                 "model alone."
             )
         groups = [{key: first[key] for key in first if key != "pilot"}, *others]
-        # PyTorch would bring these to the weight's type and device.
-        apart, saved = ("start", "best"), state_dict["state"]
-        plain = {i: {k: v for k, v in s.items() if k not in apart} for i, s in saved.items()}
-        super().load_state_dict(state_dict | {"state": plain, "param_groups": groups})
-        weights = [entry.weight for entry in self._entries()]
-        for i, weight in zip((i for g in groups for i in g["params"]), weights, strict=True):
-            if state := self.state.get(weight):
-                state |= {key: state[key].clone() for key in state}
-                state["step"] = state["step"].to(weight.device, torch.float32)
-                state |= {key: saved[i][key] for key in apart if key in saved[i]}
-                state |= {"start": state["start"].to(weight.device)} if "start" in state else {}
-        self._load_shared(first["pilot"][0])
+        super().load_state_dict(state_dict | {"state": {}, "param_groups": groups})
+        (shared,), keys = first["pilot"], (key for group in groups for key in group["params"])
+        trained = bool(shared["run"] and shared["run"]["trained"])
+        for (i, group, weight), key in zip(self._entries(), keys, strict=True):
+            if saved := state_dict["state"].get(key):
+                saved = saved | shared["apart"].get(i, {})
+                keeps_start = trained and moments.is_matrix(group, weight)
+                self.state[weight] = own_state_from(saved, weight, keeps_start)
+        self._load_shared(shared)
 
     def _load_shared(self, shared: dict[str, Any]) -> None:
         weights = [entry.weight for entry in self._entries()]
         has_best = any("best" in state for state in self.state.values())
         self._run = shared["run"] and run_from(shared["run"], weights, has_best)
+        if self._run and self._run.uses:
+            self._counter.stop()

@@ -6,7 +6,10 @@ from lrpilot.control.controls import ROLES, Controls
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.watch.groups import GroupWriter, role_of
 
-_WHERE_RECORDED = ("momentum", "ceiling", "total_steps", "max_lr", "until", "factors", "action")
+_WHERE_RECORDED = (
+    *("momentum", "weight_decay", "ceiling"),
+    *("total_steps", "max_lr", "until", "factors", "action"),
+)
 
 
 def named_rates(writer: GroupWriter, controls: Controls, most: float) -> dict[str, float]:

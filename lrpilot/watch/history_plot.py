@@ -68,19 +68,25 @@ def plot(
 ) -> Figure:
     """The suffix of `path` is the file's format."""
     figure = _Picture(figsize=(9, 8), layout="constrained")
-    panels = figure.subplots(4, sharex=True, height_ratios=(4, 1.3, 3, 1.3))
     events, taken = rows(driver, writer), replay(driver)
+    decays = [controls.weight_decay for controls in taken]
+    heights = (4, 1.3, *[1.3] * any(decays), 3, 1.3)
+    panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     if last := [loss for loss in driver.losses if math.isfinite(loss)]:  # no decision ended it
         events.append({"step": len(taken), "loss": fmean(last), "val_loss": None, "guards": ""})
     momenta = [controls.momentum for controls in taken]
     _draw_rates(panels[0], driver, writer, taken)
     if any(momenta):
         panels[1].plot(momenta, color="black")
-    _draw_losses(panels[2], events)
-    _draw_guards(panels[3], events)
+    if any(decays):
+        panels[2].plot(decays, color="black")
+        panels[2].set_ylim(0, 1.15 * max(filter(None, decays)))
+    _draw_losses(panels[-2], events)
+    _draw_guards(panels[-1], events)
     if_empty = {
         "learning rate": "No step has been taken",
         "momentum": "Left to the optimizer",
+        **({"weight decay": ""} if any(decays) else {}),
         "loss": "No loss was handed over",
         "guards": "None fired",
     }

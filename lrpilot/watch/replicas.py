@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lrpilot.optim.shards import is_sharded, local_part
+from lrpilot.optim.whitened_adamw import WhitenedAdamW
 from lrpilot.watch.nesting import innermost
 
 _PATIENCE, _DDP_PATIENCE = 10.0, 600.0  # seconds, for a rank whose scheduler has yet to step
@@ -55,6 +56,8 @@ def identity_of(optimizer: Optimizer, objects: Iterable[Any]) -> Identity:
             places = [name for name, tensor in model.named_parameters() if id(tensor) in held]
             if places:
                 return Identity(_digest([places, layout_of(optimizer)]), model)
+    if isinstance(optimizer, WhitenedAdamW):  # it asks before its first step has moved the weights
+        tensors += [tensor.grad.to_dense() for tensor in tensors if tensor.grad is not None]
     flat = (local_part(tensor.detach()).flatten() for tensor in tensors)
     values = [each[:: max(1, len(each) // _VALUES)].tolist() for each in flat]
     # Runs of a sweep may start alike, and one faint step does not tell their settings apart.

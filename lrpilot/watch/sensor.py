@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from lrpilot.control.rules import Reading
 from lrpilot.errors import UserError
 from lrpilot.optim.shards import is_sharded, local_part
+from lrpilot.optim.whitened_adamw import WhitenedAdamW
 from lrpilot.watch import compiled, misuse
 from lrpilot.watch.groups import GroupWriter, rate_on_host
 from lrpilot.watch.nesting import innermost
@@ -111,12 +112,13 @@ class Sensor:
     def _starting(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], compiling: bool
     ) -> Call | None:
-        if _capturing():
+        always_eager = isinstance(self.optimizer, WhitenedAdamW)
+        if _capturing() and not always_eager:
             if not all(compiled.replays_see(g["lr"], g) for g in self.optimizer.param_groups):
                 raise UserError(misuse.RATE_IN_GRAPH)
             self._note_graph()
             return None
-        if compiling or compiled.compiles_itself(self.optimizer):
+        if (compiling and not always_eager) or compiled.compiles_itself(self.optimizer):
             compiled.use_tensors(self.optimizer)
             self._keep_momentum_unless(compiled.compiled_step_sees)
         self.eager, self.may_replay = True, self.captured

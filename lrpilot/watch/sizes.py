@@ -1,5 +1,10 @@
 """What the first sizes of an optimizer's weights say about its rates and its decay."""
 
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
@@ -38,3 +43,15 @@ def decay_unit(optimizer: Optimizer) -> float | None:
             "is not known to be. Use AdamW, or leave weight_decay out."
         )
     return None if looks_trained(weights) else 1 / typical_size(weights)
+
+
+def before_steps(optimizer: Optimizer, method: Callable[[], None]) -> None:
+    """Call a method before each of the optimizer's steps, for as long as its owner lives."""
+
+    @torch.compiler.disable
+    def hook(*_: Any) -> None:
+        if (alive := held()) is not None:
+            alive()
+
+    handle = optimizer.register_step_pre_hook(hook)
+    held = weakref.WeakMethod(method, lambda _: handle.remove())

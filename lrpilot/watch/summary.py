@@ -29,6 +29,8 @@ def takeover(driver: EpisodeDriver, writer: GroupWriter) -> str:
     else:
         setting = "betas[0]" if "betas" in groups[0] else "momentum"
         rest = f"It also steers the momentum, from {setting}={momentum:g}; momentum=False keeps it."
+    if driver.controls().weight_decay is not None:
+        rest += " It sets the weight decay too."
     return (
         f"PilotLR takes over {_name(writer.optimizer)} {length}: {rates}, the warm-up and the "
         f"decay. {own} {rest}"
@@ -45,12 +47,14 @@ def status(driver: EpisodeDriver, writer: GroupWriter, controller: str) -> str:
     events = collections.Counter(entry["reason"] for entry in driver.history)
     length = "an open-ended run" if rule.timetable.open_ended else f"{rule.total_steps:,}"
     steered = "left alone" if driver.controls().momentum is None else "steered"
+    decay = driver.controls().weight_decay
     lines = [
         f"{_name(writer.optimizer)}, step {driver.step:,} of {length}",
         f"controller: {controller}",
         f"level: {rule.level:.3g}" + (f", max_lr {rule.max_lr:g}" * math.isfinite(rule.max_lr)),
         f"rates: {by_group}",
         f"momentum: {momentum_of(groups[0]):.3g}, {steered}",
+        *([] if decay is None else [f"weight decay: {decay:.3g}"]),
         "history: " + ", ".join(f"{reason} x{count}" for reason, count in events.items()),
     ]
     return "".join(f"\n  {line}" for line in lines) + "\n"

@@ -1,0 +1,239 @@
+"""Pilot in the loops and on the models that people have, and what it says."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pilot_runs import STEPS, Run, assert_same, weights_of
+from scheduler_runs import network
+from support import lively_checkpoint
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lrpilot import Pilot, PilotLR
+from lrpilot.envs import CONTINUOUS
+from lrpilot.errors import UserError
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return Run().run().model
+
+
+class Closure(Run):
+    def step(self):
+        assert self.optimizer.step(self.backward).ndim == 0
+
+
+class Positional(Run):
+    def step(self):
+        self.optimizer.step(self.backward().item())
+
+
+class Accumulating(Run):
+    def step(self):
+        self.optimizer.zero_grad()
+        for x, y in zip(*(part.chunk(2) for part in self.batch()), strict=True):
+            loss = F.mse_loss(self.model(x), y)
+            (loss / 2).backward()
+            self.optimizer.observe(loss)
+        self.optimizer.step()
+
+
+class Scaled(Run):
+    scaler = None
+
+    def step(self):
+        self.scaler = self.scaler or torch.amp.GradScaler("cpu")
+        for overflow in [torch.inf] * (self.taken % 9 == 0) + [1]:
+            self.optimizer.zero_grad()
+            self.scaler.scale(overflow * (loss := self.loss())).backward()
+            self.scaler.step(self.optimizer, loss=loss)
+            self.scaler.update()
+
+
+class InAutocast(Run):
+    def step(self):
+        loss = self.backward()
+        with torch.autocast("cpu", torch.bfloat16):
+            self.optimizer.step(loss=loss)
+
+
+@pytest.mark.parametrize("kind", [Closure, Positional, Scaled, InAutocast, Accumulating])
+def test_every_loop_gives_the_plain_ones_weights(kind, plain):
+    run = kind().run()
+    assert run.optimizer.finished
+    assert_same(run.model, plain, 1e-3 * (kind is Accumulating))
+
+
+class Autocast(Run):
+    def loss(self):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().loss()
+
+
+def in_type(dtype):
+    model = network().to(dtype)
+    model.register_forward_pre_hook(lambda model, inputs: inputs[0].to(dtype))
+    return model
+
+
+def test_other_precisions_learn_about_as_well():
+    others = [Autocast(steps=60), Run(in_type(torch.bfloat16), 60), Run(in_type(torch.float64), 60)]
+    usual = Run(steps=60).run().held_out()
+    assert all(run.run().held_out() < 1.3 * usual for run in others)
+
+
+class Recomputing(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+@pytest.mark.parametrize(
+    "part", ["model", "recomputing model", "dynamic recomputing model", "step"]
+)
+def test_compiled(part, plain):
+    torch.compiler.reset()
+    run = Run(Recomputing(*network()) if "recomputing" in part else None)
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    if part == "step":
+        run.optimizer.step = torch.compile(run.optimizer.step, backend=backend)
+    else:
+        run.model = torch.compile(
+            run.model, backend=backend, fullgraph=True, dynamic="dynamic" in part
+        )
+    assert_same(run.run().model, plain)
+    assert len(graphs) <= 2
+    assert run.optimizer._run.uses["0"] == 32
+
+
+class Words(nn.Module):
+    def __init__(self, sparse=False, tied=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(20, 8, sparse=sparse), nn.Linear(8, 20)
+        if tied:
+            self.head.weight = self.table.weight
+
+    def forward(self, words):
+        return self.head(self.table(words).tanh())
+
+
+class Reading(Run):
+    def loss(self):
+        words = torch.randint(16, (32,), generator=torch.Generator().manual_seed(self.taken))
+        return F.cross_entropy(self.model(words), (words + 1) % 16)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_sparse_table_learns_as_a_dense_one_does(tied):
+    sparse, dense = (Reading(Words(kind, tied), 40) for kind in (True, False))
+    first = dense.loss().item()
+    assert_same(sparse.run().model, dense.run().model, 1e-3)
+    assert dense.loss().item() < 0.7 * first
+
+
+def test_frozen_weights_stay_until_they_are_thawed():
+    model = network()
+    first, frozen = weights_of(model), model[0].requires_grad_(False)
+    run = Run(model).run(10)
+    run.optimizer.finish()
+    assert torch.equal(frozen.weight, first["0.weight"])
+    with pytest.raises(UserError, match="To thaw some, call requires_grad_"):
+        run.optimizer.add_param_group({"params": frozen.requires_grad_().parameters()})
+    resumed = Run().resume(run.run(2))
+    assert_same(resumed.run().model, run.run().model)
+    assert (frozen.weight - first["0.weight"]).abs().mean() > 1e-3
+
+
+def test_an_added_group_learns():
+    run, head = Run().run(5), nn.Linear(1, 1)
+    first = weights_of(head)
+    run.optimizer.add_param_group({"params": head.parameters()})
+    run.model = nn.Sequential(run.model, head)
+    run.run()
+    assert all((weights_of(head)[name] != first[name]).all() for name in first)
+
+
+def test_it_draws_no_random_numbers():
+    model = network()
+    before = torch.get_rng_state()
+    Run(model).run()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def replaced():
+    run = Run()
+    run.model[0] = nn.Linear(8, 15)
+    run.run(1)
+
+
+def captured():
+    run = Run()
+    with mock.patch.multiple(
+        torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True
+    ):
+        run.run(1)
+
+
+def with_a_scheduler():
+    run = Run()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5)
+    for _ in range(5):
+        run.run(1)
+        scheduler.step()
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (lambda: Pilot(network().parameters(), 9), "takes the model itself"),
+        (lambda: Pilot(network().requires_grad_(False), 9), "Unfreeze some"),
+        (lambda: Pilot(network().half(), 9), "float16 weights"),
+        (lambda: Pilot(nn.Linear(2, 2, dtype=torch.cfloat), 9), "complex weights"),
+        (lambda: Pilot(network().to("meta"), 9), "meta device"),
+        (lambda: Pilot(nn.LazyLinear(2), 9), "Run one batch through it first"),
+        (lambda: Pilot(network(), 1e-3), "total_steps is 0.001"),
+        (lambda: Pilot(network(), 9, -1), "steps_per_epoch is -1"),
+        (lambda: PilotLR(Pilot(network(), 9), 9), "Pilot steers itself"),
+        (replaced, "no longer the model's"),
+        (captured, "Pilot's step cannot be captured in a CUDA graph"),
+        (with_a_scheduler, "besides Pilot sets the optimizer's rate"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(misuse, words):
+    with pytest.raises(UserError, match=words):
+        misuse()
+
+
+def test_a_controller_of_another_environment_is_refused(tmp_path):
+    with pytest.raises(UserError, match="--trainee-optimizer pilot"):
+        Run(checkpoint=lively_checkpoint(tmp_path / "c.dat", CONTINUOUS))
+
+
+def test_what_it_says(capsys):
+    run = Run(verbose=True).run()
+    assert capsys.readouterr().err.startswith(f"Pilot trains for {STEPS} steps")
+    assert repr(run.optimizer).startswith("Pilot(\n  step 24 of 24\n  controller: the shipped one")
+    assert "\n  weight decay: " in repr(run.optimizer)
+    assert "weight decay" in [panel.get_ylabel() for panel in run.optimizer.plot().axes]
+    with pytest.warns(UserWarning, match=r"Pilot is past .* optimizer\.replan"):
+        run.run(1)
+    silent = Run()
+    silent.backward()
+    with pytest.warns(UserWarning, match=r"Pilot has not .* optimizer\.step\(loss=loss\)"):
+        list(map(silent.optimizer.step, [None] * 5))
+
+
+def test_a_run_of_unknown_length_ends_by_a_decay():
+    run = Run(steps=None).run(20)
+    assert run.run(run.optimizer.decay()).optimizer.finished
+    assert run.taken == 25

@@ -1,0 +1,144 @@
+"""Pilot's step: its direction, what that costs, the decay, and the constants."""
+
+import pytest
+import torch
+from pilot_runs import Run, assert_same, pretrained
+from scheduler_runs import network
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from lrpilot import Pilot, PilotLR, param_groups
+from lrpilot.errors import UserError
+from lrpilot.optim import budget
+from lrpilot.optim.clipping import clipping
+from lrpilot.optim.whitening import Whitener, refresh
+from lrpilot.pilot import Unsteered
+
+
+def literal(gradient, ranks):
+    """Shrink the `rank` strongest directions of each side to the weakest of them."""
+
+    def evened(covariance, rank):
+        variances, vectors = torch.linalg.eigh(covariance)
+        factors = (variances[-max(rank, 1)] / variances.clamp(min=1e-30)).clamp(max=1).sqrt()
+        return vectors @ factors.diag() @ vectors.T
+
+    right, left = evened(gradient.T @ gradient, ranks[0]), evened(gradient @ gradient.T, ranks[1])
+    return left @ gradient @ right
+
+
+@pytest.mark.parametrize("ranks", [(4, 4), (6, 0), (0, 3), (0, 0)])
+def test_the_whitening_equals_its_literal_form(ranks):
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(n, 10).double()).Q for n in (10, 14))
+    gradient = left @ (0.6 ** torch.arange(10.0)).double().diag() @ right.T
+    whitener = Whitener.blank(gradient, 10, ranks)
+    for step in range(1, 301):
+        refresh(whitener.see(gradient, step, torch.ones(())))
+    direction = whitener.direction(gradient, gradient)
+    torch.testing.assert_close(direction, literal(gradient, ranks), rtol=0, atol=1e-4)
+
+
+def test_ranks_go_by_the_counted_work_and_the_room():
+    def ranks(uses, table=False, room=1e9):
+        return budget.choose_ranks([budget.Matrix(1024, 1024, uses, table)], room)[0]
+
+    assert [ranks(uses) for uses in (8, 1024, 8192)] == [(0, 0), (24, 24), (128, 128)]
+    assert ranks(8192, table=True) == (128, 0)
+    assert ranks(8192, room=140_000) == (32, 32)
+
+
+def test_a_layers_uses_are_counted_until_the_first_step():
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten(), nn.Linear(144, 2))
+    optimizer = Pilot(model, 10)
+    (loss := model(torch.randn(5, 1, 8, 8)).square().mean()).backward()
+    optimizer.step(loss=loss)
+    assert (optimizer._run.uses["0"], optimizer._run.uses["2"]) == (5 * 6 * 6, 5)
+    assert not any(layer._forward_hooks for layer in model.modules())
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_the_state_is_at_most_twice_that_of_adamw(trained):
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256), nn.Linear(256, 256))
+    model[1].weight.data += 0.1 * trained
+    optimizer = Unsteered(model)
+    model(torch.randn(4096, 256)).square().mean().backward()
+    optimizer.step()
+    assert optimizer._run.trained == trained
+    assert all(optimizer._run.whiteners[1].sides)
+    size = sum(x.nbytes for x in tree_leaves(optimizer.state_dict()) if torch.is_tensor(x))
+    assert 1.5 < size / (2 * sum(weight.nbytes for weight in model.parameters())) <= 2
+
+
+@pytest.mark.parametrize(("build", "toward_start"), [(network, False), (pretrained, True)])
+def test_the_decay_pulls_toward_zero_or_the_start(build, toward_start):
+    model = build()
+    optimizer, matrix, bias = Unsteered(model), model[2].weight, model[2].bias
+    target, first_bias = matrix.detach().bfloat16().float() * toward_start, bias.detach().clone()
+    matrix.grad, bias.grad = torch.zeros_like(matrix), torch.zeros_like(bias)
+    optimizer.step()
+    moved = matrix.data.add_(1).clone()
+    for group in optimizer.param_groups:
+        group.update(lr=0.1, weight_decay=0.5)
+    optimizer.step()
+    torch.testing.assert_close(matrix.data, moved + 0.05 * (target - moved))
+    assert torch.equal(bias, first_bias)
+
+
+def test_weights_that_are_loaded_after_the_set_up_count_as_the_first():
+    late = Run()
+    late.model.load_state_dict(pretrained().state_dict())
+    assert_same(late.run().model, Run(pretrained()).run().model)
+
+
+def decay_of(optimizer):
+    return {group["role"]: group["weight_decay"] for group in optimizer.param_groups}
+
+
+def test_data_that_is_repeated_more_gets_more_decay():
+    once, often = (decay_of(Pilot(network(), 1000, size)) for size in (1000, 20))
+    assert often["input"] > 5 * once["input"] > 0
+    assert often["bias"] == often["gain"] == 0
+
+
+def test_the_scheduler_sets_adamws_decay_if_it_is_asked_to():
+    def decay(model, kind=torch.optim.AdamW, **options):
+        optimizer = kind(param_groups(model), weight_decay=0.123)
+        PilotLR(optimizer, 1000, **options)
+        return decay_of(optimizer)
+
+    once, often = (decay(network(), steps_per_epoch=n, weight_decay=True) for n in (1000, 20))
+    assert often["input"] > 5 * once["input"] > 0
+    assert often["bias"] == decay(network(), steps_per_epoch=20)["input"] == 0.123
+    assert decay(pretrained(), steps_per_epoch=20, weight_decay=True)["input"] == 0.123
+    with pytest.raises(UserError, match="Use AdamW"):
+        decay(network(), torch.optim.Adam, weight_decay=True)
+    with pytest.raises(UserError, match="steps_per_epoch is 0"):
+        decay(network(), steps_per_epoch=0)
+
+
+def test_starting_over_equals_being_built_so(all_controls):
+    late = Run(steps=None, checkpoint=all_controls)
+    late.optimizer.scheduler.start_over(20, 4)
+    built = Run(steps=20, steps_per_epoch=4, checkpoint=all_controls)
+    assert_same(late.run().model, built.run().model)
+    assert late.optimizer.history == built.optimizer.history
+    with pytest.raises(UserError, match="replan"):
+        late.optimizer.scheduler.start_over(30)
+
+
+def test_a_constant_in_raw_units_travels_as_far_as_it_must():
+    model = network()
+    model.offset = nn.Parameter(torch.zeros(()))
+    model.register_forward_hook(lambda model, x, y: y.tanh() + model.offset - 300)
+    Run(model, 200).run()
+    assert model.offset.item() == pytest.approx(300, rel=0.1)
+
+
+def test_a_spike_is_cut_and_a_nan_is_not_remembered():
+    def clipped(size):
+        return [x.item() for x in clipping([torch.full((4,), size / 2)], torch.tensor(1.0))]
+
+    assert clipped(2.0) == pytest.approx([1, 1.1])
+    assert clipped(400.0) == pytest.approx([0.01, 1.3])
+    assert clipped(torch.nan) == clipped(torch.inf) == [0, 1]
