@@ -10,7 +10,6 @@ from scheduler_runs import Run, assert_close, through_a_file
 from benchmarks import small_runs
 from benchmarks.small_problems import OPTIMIZERS, Problem, Trial, draw
 from lrpilot import PilotLR, param_groups
-from lrpilot.control.controls import ACTIONS
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import PILOT, make_rule
 from lrpilot.control.stored import check_state, controls_of
@@ -121,8 +120,9 @@ def test_a_stored_run_keeps_the_schedule_that_it_began_with():
 
 def test_a_first_level_that_the_user_chose_is_not_probed():
     rule = make_rule(PILOT, 100, 10, None, 0.01, False, "all")
-    EpisodeDriver(rule, True).act(np.zeros(len(ACTIONS)))
+    EpisodeDriver(rule, True).act(np.zeros(10))
     assert rule.level == 0.01
+    assert rule.offsets["decay"] == 0  # which an action may leave out
 
 
 def test_a_sample_of_small_random_runs(tmp_path):

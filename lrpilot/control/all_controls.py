@@ -22,6 +22,14 @@ _SOLVED = 0.01
 _DECAY, _LEAST_DECAY, _SHORTEST_PASS, _MOST_PASSES = 1.2, 1e-3, 10, 200
 
 
+def _whole(action: Any) -> np.ndarray:
+    """The controls after the momentum may be left out, and are then neutral."""
+    values = np.asarray(action, dtype=np.float64).ravel()
+    if not ACTIONS.index("momentum") < len(values) <= len(ACTIONS) or np.isnan(values).any():
+        raise ValueError(f"the action must be {len(ACTIONS)} numbers, not {action!r}")
+    return np.pad(values, (0, len(ACTIONS) - len(values)))
+
+
 @dataclass
 class AllControlsRule(LevelRule):
     """Features of a step are divided by the offsets, so that the level does not undo them."""
@@ -42,9 +50,7 @@ class AllControlsRule(LevelRule):
     validation: ValidationFeatures = field(default_factory=ValidationFeatures)
 
     def act(self, action: Any) -> None:
-        values = np.asarray(action, dtype=np.float64).ravel()
-        if len(values) != len(ACTIONS) or np.isnan(values).any():
-            raise ValueError(f"the action must be {len(ACTIONS)} numbers, not {action!r}")
+        values = _whole(action)
         named = dict(zip(ACTIONS, values.clip(-1, 1).tolist(), strict=True))
         offsets = {name: control.span * named[name] for name, control in CONTROLS.items()}
         self.previous_offsets, self.offsets = self.offsets if self.decision else offsets, offsets
@@ -54,7 +60,7 @@ class AllControlsRule(LevelRule):
 
     def capped(self, action: Any, level: float) -> list[float]:
         """The nearest action that heeds a ceiling on the level."""
-        step, *rest = np.asarray(action, dtype=np.float64).ravel().tolist()
+        step, *rest = _whole(action).tolist()
         return [min(step, max(-1.0, math.log(level / self.level, self.action_range))), *rest]
 
     def highest_level(self) -> float:

@@ -174,7 +174,8 @@ class EpisodeDriver:
             entry["rescaled"] = factor
         if now.factors != EVEN:
             entry["factors"] = dict(zip(ROLES, now.factors, strict=True))
-        self.history.append(entry | ({} if now.momentum is None else {"momentum": now.momentum}))
+        steered = {"momentum": now.momentum, "weight_decay": now.weight_decay}
+        self.history.append(entry | {k: value for k, value in steered.items() if value is not None})
 
 
 def replay(driver: EpisodeDriver) -> list[Controls]:

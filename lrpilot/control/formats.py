@@ -43,7 +43,7 @@ def upgraded_checkpoint(state: Stored) -> Stored:
 
 
 def upgraded_run(state: Stored) -> Stored:
-    """A scheduler's state, unpacked. A run goes on without the guards that it began without."""
+    """A scheduler's state, unpacked."""
     if state["format"] == FORMAT:
         return state
     rule = state["rule"] | {"kind": _KINDS.get(state["rule"]["kind"], state["rule"]["kind"])}
@@ -52,9 +52,4 @@ def upgraded_run(state: Stored) -> Stored:
     if "first_plan" not in state:  # before a plan could change
         state = state | {"first_plan": [rule["total_steps"], False, rule.get("max_lr", math.inf)]}
     upgraded = {"rule": rule, "actor": _actor(state["actor"], rule["kind"] != "direct")}
-    return (
-        {"brake": None, "gauge": None, "action_names": _ACTIONS}
-        | state
-        | upgraded
-        | {"format": FORMAT}
-    )
+    return {"action_names": _ACTIONS} | state | upgraded | {"format": FORMAT}

@@ -51,7 +51,8 @@ def driver_state(driver: EpisodeDriver) -> dict[str, Any]:
 
 def driver_from_state(state: dict[str, Any]) -> EpisodeDriver:
     blank = EpisodeDriver(_KINDS[state["rule"]["kind"]](0, 0, 0.0, 0.0, 0.0), back_off=True)
-    driver = _restore(blank, state | {"step": state["last_epoch"]})
+    lacking = {"brake": None, "gauge": None}  # a run goes on without guards that it began without
+    driver = _restore(blank, lacking | state | {"step": state["last_epoch"]})
     for entry in driver.history:
         if isinstance(entry["action"], list):  # in the order of the table that it was saved under
             named = dict(zip(state["action_names"], entry["action"], strict=True))
