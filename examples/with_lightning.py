@@ -1,4 +1,4 @@
-"""PilotLR in Lightning: one callback turns it on."""
+"""Pilot in Lightning. Return any other optimizer, and the callback steers that with PilotLR."""
 
 import lightning
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lrpilot import PilotLR, param_groups
+from lrpilot import Pilot, PilotLR
 from lrpilot.data import load_splits
 from lrpilot.integrations.lightning import PilotCallback
 
@@ -24,7 +24,7 @@ class Classifier(lightning.LightningModule):
         self.log("val_loss", self.training_step(batch, batch_index))
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(param_groups(self.net))
+        return Pilot(self, self.trainer.estimated_stepping_batches)
 
 
 def loader(part, shuffle):

@@ -1,4 +1,4 @@
-"""PilotLR in Hugging Face's Trainer: a tiny GPT-2 learns the bytes of Python's own manual."""
+"""Pilot in Hugging Face's Trainer: a tiny GPT-2 learns the bytes of Python's own manual."""
 
 import tempfile
 from pydoc_data.topics import topics
@@ -25,7 +25,8 @@ def main(steps: int = 200, folder: str | None = None, resume: str | None = None)
             report_to=[],
         )
         rows = [{"input_ids": row, "labels": row} for row in text]
-        trainer = PilotTrainer(model, arguments, train_dataset=rows)
+        # Without pilot_optimizer, PilotLR steers the Trainer's own AdamW.
+        trainer = PilotTrainer(model, arguments, train_dataset=rows, pilot_optimizer=True)
         trainer.train(resume_from_checkpoint=resume)
     return trainer.pilot
 

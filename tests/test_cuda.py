@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 import torchvision
 from gymnasium.utils.env_checker import check_env
+from scheduler_runs import batch, network, through_a_file
 from support import TINY_FLAGS, Trainer, lively_checkpoint, make, make_vec, python
 from torch import nn
 
-from lrpilot import PilotLR, checkpoint, param_groups
+from lrpilot import Pilot, PilotLR, checkpoint, param_groups
 from lrpilot.commands.compare.loop import train
 from lrpilot.commands.compare.methods import pilot_lr
 from lrpilot.control.controls import ROLES, Controls
@@ -295,3 +296,50 @@ def test_only_the_assigned_worker_opens_a_context(tmp_path):
         }
         on_gpu = gpu_processes()
         assert [title for title, pid in ours.items() if pid in on_gpu] == ["Train Agent: 0"]
+
+
+def piloted(device, dtype=None, state=None, on_step=lambda step, work: work()):
+    """Half a run of Pilot, or the rest of the one whose `state` is given."""
+    model = network().to(device)
+    optimizer = Pilot(model, 120, 20)
+    scaler = torch.amp.GradScaler(device.type, 256.0, enabled=dtype == torch.float16)
+    for part, saved in zip((model, optimizer), state or (), strict=False):
+        part.load_state_dict(saved)
+    for step in range(60):
+        x, y = (part.to(device) for part in batch(step))
+        optimizer.zero_grad()
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            loss = (model(x) - y).square().mean()
+        scaler.scale(loss).backward()
+        on_step(step, lambda loss=loss: scaler.step(optimizer, loss=loss))
+        scaler.update()
+    return through_a_file([model.state_dict(), optimizer.state_dict()]), optimizer, loss.item()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+def test_pilot_learns_as_on_the_cpu_and_resumes_from_there(device, dtype):
+    cpu = torch.device("cpu")
+    state, _, usual = piloted(cpu)
+    assert piloted(device, dtype)[2] == pytest.approx(usual, rel=0.5)
+    _, optimizer, loss = piloted(device, dtype, state)
+    assert optimizer.finished
+    assert loss < usual
+    assert {part.device for own in optimizer.state.values() for part in own.values()} == {device}
+
+
+@pytest.mark.cuda
+def test_pilot_syncs_only_at_decisions_and_when_it_turns_its_bases():
+    syncs = {}
+    _, optimizer, _ = piloted(
+        torch.device("cuda", 0), on_step=lambda i, work: syncs.update({i + 1: count_syncs(work)})
+    )
+    decisions = {entry["step"] for entry in optimizer.history}
+    assert all(step in decisions or step <= 5 or step % 10 == 0 for step in syncs if syncs[step])
+
+
+@pytest.mark.cuda
+def test_pilot_trains_resnet18_beside_a_graph_and_survives_resets():
+    env = make(device="cuda", architecture="resnet18", controls="all", trainee_optimizer="pilot")
+    first, other, again = (episode(env, seed) for seed in (0, 1, 0))
+    np.testing.assert_allclose(again[0], first[0], atol=1e-3)
+    assert max(first[1], other[1]) < 2.3

@@ -21,7 +21,7 @@ def assert_flew(scheduler, steps):
 
 
 def test_plain_loop():
-    assert_flew(example("plain_loop")(200), 200)
+    assert_flew(example("plain_loop")(200).scheduler, 200)
 
 
 @pytest.mark.parametrize(("accumulate", "steps"), [(1, 141), (2, 71)])

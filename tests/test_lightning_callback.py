@@ -24,7 +24,7 @@ from lightning.pytorch.tuner import Tuner
 from scheduler_runs import Run, SelfSteering, assert_close, batch, network
 from torch.utils.data import DataLoader
 
-from lrpilot import PilotLR, param_groups
+from lrpilot import Pilot, PilotLR, param_groups
 from lrpilot.control.stored import check_state
 from lrpilot.errors import UserError
 from lrpilot.integrations.lightning import PilotCallback
@@ -73,7 +73,10 @@ def fit(*callbacks, module=None, data=(EPOCH,), resume=None, **options):
 
 
 def test_the_rates_of_a_plain_loop_are_used_logged_and_resumed(controller, tmp_path):
-    expected, logger = Run(steps=36, **controller).run(36).rates, CSVLogger(tmp_path)
+    expected, logger = (
+        Run(steps=36, steps_per_epoch=12, **controller).run(36).rates,
+        CSVLogger(tmp_path),
+    )
     saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     module = fit(PilotCallback(**controller), saver, logger=logger, log_every_n_steps=6)
     assert module.rates == expected
@@ -383,3 +386,47 @@ def test_the_decay_of_early_stopping_is_resumed_and_scored(tmp_path):
     for module in (run(every_step(tmp_path)), run(resume="step=26.ckpt")):
         assert module.trainer.callback_metrics["val_loss"] == 1 + 30
         assert module.trainer.check_val_every_n_epoch == 2
+
+
+class Piloted(Module):
+    def configure_optimizers(self):
+        return Pilot(self.net, self.trainer.estimated_stepping_batches)
+
+
+def piloted_loop(steps, *passes, stop=None):
+    optimizer = Pilot(model := network(), steps, *passes)
+    for x, y in map(batch, range(stop or steps)):
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(x), y)).backward()
+        optimizer.step(loss=loss)
+    return model
+
+
+def same_weights(one, other):
+    return all(map(torch.equal, one.state_dict().values(), other.state_dict().values()))
+
+
+def test_pilot_equals_a_plain_loop_with_or_without_the_callback_and_resumes(tmp_path):
+    assert same_weights(fit(module=Piloted()), piloted_loop(36))
+    saver, expected = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1), piloted_loop(36, 12)
+    assert same_weights(fit(PilotCallback(), saver, module=Piloted()), expected)
+    assert same_weights(fit(PilotCallback(), module=Piloted(), resume="epoch=0.ckpt"), expected)
+
+
+def test_pilot_ends_an_early_stop_on_the_best_weights_before_the_last_checkpoint(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    callbacks = PilotCallback(), EarlyStopping("val_loss", patience=2), saver
+    module = fit(*callbacks, module=Piloted(), data=(EPOCH, [0]), max_epochs=9)
+    best, between, last = (torch.load(f"epoch={i}.ckpt")["state_dict"] for i in range(3))
+    torch.testing.assert_close([module.state_dict(), last], [best, best], rtol=0, atol=0)
+    assert not torch.equal(between["net.0.weight"], best["net.0.weight"])
+
+
+def test_a_time_limit_only_pauses_pilot():
+    module = fit(PilotCallback(), module=Piloted(), max_time={"seconds": 0.000001})
+    assert same_weights(module, piloted_loop(36, 12, stop=module.global_step or 1))
+
+
+def test_options_that_a_pilot_leaves_unused_are_named():
+    with pytest.warns(UserWarning, match="max_lr is unused"):
+        fit(PilotCallback(max_lr=0.1), module=Piloted(), max_steps=2)

@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.optimization import Adafactor
 
-from lrpilot import PilotLR, param_groups
+from lrpilot import Pilot, PilotLR, param_groups
 from lrpilot.control.stored import check_state
 from lrpilot.errors import UserError
 from lrpilot.integrations.transformers import PilotMixin, PilotTrainer
@@ -166,3 +166,42 @@ def test_a_resume_after_save_only_model_is_the_planned_run(build, tmp_path):
     (tmp_path / "checkpoint-6" / "scheduler.pt").unlink()
     assert (pilot := train("checkpoint-6").pilot).finished
     assert pilot.last_epoch == 6
+
+
+def test_one_argument_builds_pilot_which_learns_the_passes_and_resumes(build, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 6, "gradient_accumulation_steps": 2}
+    whole, resumed = (build(arguments=saving, pilot_optimizer=True) for _ in range(2))
+    whole.train()
+    resumed.train(str(tmp_path / "checkpoint-6"))
+    pilot, weights = whole.pilot.optimizer, whole.model.state_dict()
+    assert isinstance(pilot, Pilot)
+    assert (pilot.finished, whole.pilot.total_steps) == (True, 12)
+    assert check_state(whole.pilot.state_dict())["rule"]["steps_per_epoch"] == 5
+    assert all(torch.equal(w, pilot.state[w]["average"]) for w in whole.model.parameters())
+    torch.testing.assert_close(resumed.model.state_dict(), weights, rtol=0, atol=0)
+    whole.train()
+    assert whole.pilot.optimizer is not pilot
+    assert whole.pilot.last_epoch == 12
+
+
+def test_pilot_saves_the_weights_worth_keeping_at_an_early_stop(build, tmp_path):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop = control.should_save = state.global_step == 7
+
+    (trainer := build(pilot_optimizer=True, callbacks=[Stop()])).train()
+    saved, state = (
+        GPT2LMHeadModel.from_pretrained(tmp_path / "checkpoint-7"),
+        trainer.optimizer.state,
+    )
+    for weight, kept in zip(trainer.model.parameters(), saved.parameters(), strict=True):
+        assert torch.equal(kept, state[weight]["average"])
+
+
+def test_pilot_says_what_it_overrides_and_refuses_a_second_optimizer(build):
+    trainer = build(arguments={"weight_decay": 0.1}, pilot_optimizer=True)
+    with pytest.warns(UserWarning, match=r"Pilot chooses .* overrides weight_decay\. "):
+        trainer.create_optimizer_and_scheduler(10)
+    optimizer = torch.optim.AdamW((model := gpt()).parameters())
+    with pytest.raises(UserError, match="Leave your own one out"):
+        build(model, optimizers=(optimizer, None), pilot_optimizer=True)

@@ -1,1 +1,1 @@
-"""One line that turns PilotLR on in a training library. Each module needs its own library."""
+"""One line that turns lrpilot on in a training library. Each module needs its own library."""

@@ -1,4 +1,4 @@
-"""PilotLR in Lightning: `Trainer(callbacks=[PilotCallback()])`."""
+"""Pilot and PilotLR in Lightning: `Trainer(callbacks=[PilotCallback()])`."""
 
 import importlib
 import importlib.util
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
-from lrpilot.integrations.common import scheduler_of, undo_stop
-from lrpilot.integrations.lightning_plan import HeldStop, Pace, steps_from
+from lrpilot.integrations.common import pilots_of, scheduler_of, tell_passes, undo_stop
+from lrpilot.integrations.lightning_plan import HeldStop, Pace, is_out_of_time, steps_from
 from lrpilot.scheduler import PilotLR
 from lrpilot.watch.nesting import innermost
 
@@ -30,7 +30,9 @@ _VALIDATION_NAMES = ("val_loss", "val/loss", "valid_loss", "valid/loss", "valida
 
 
 class PilotCallback(_Callback):
-    """Gives each optimizer a PilotLR, and hands it the losses.
+    """Gives each optimizer a PilotLR, and hands it the losses and the passes over the data.
+
+    A `Pilot` steers itself. It gets the same, and is told to `finish` when the run stops early.
 
     Args:
         total_steps: "auto" follows the Trainer. None is for a run whose length is unknown.
@@ -59,7 +61,7 @@ class PilotCallback(_Callback):
         self._saved_paces: list[dict[str, Any]] = []
         self._losses: list[Tensor] = []
         self._hooks: list[Any] = []
-        self._averaging = self._losses_used = False
+        self._averaging = self._losses_used = self._training = False
         self._stop: HeldStop | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -93,6 +95,12 @@ class PilotCallback(_Callback):
             self.schedulers.append(scheduler)
             if estimate and (own is None or own.total_steps == estimate):
                 self._paces[scheduler] = Pace(scheduler)
+        if self.options and all(scheduler_of(each, given) for each in trainer.optimizers):
+            warnings.warn(
+                f"PilotCallback builds no PilotLR here, so {', '.join(self.options)} is unused. "
+                "Give it to the Pilot or PilotLR in configure_optimizers.",
+                stacklevel=2,
+            )
         self._lengths = {scheduler: scheduler.total_steps for scheduler in self.schedulers}
         config = _PACKAGES[0].utilities.types.LRSchedulerConfig
         trainer.strategy.lr_scheduler_configs = [
@@ -116,10 +124,13 @@ class PilotCallback(_Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         saved, self._saved_paces = dict(zip(self._paces, self._saved_paces, strict=False)), []
-        stoppers = trainer.early_stopping_callbacks
+        self._training, stoppers = True, trainer.early_stopping_callbacks
         early = any(each.stopped_epoch or each.wait_count >= each.patience for each in stoppers)
         for scheduler in self._in_charge(trainer):
-            if not module.automatic_optimization:
+            if module.automatic_optimization:
+                loader = trainer.fit_loop._combined_loader
+                tell_passes(scheduler, loader, trainer.accumulate_grad_batches)
+            else:
                 self._step_by_hook(trainer, scheduler)
             undone = self.decay_on_stop and undo_stop(scheduler, self._lengths[scheduler], early)
             if (pace := self._paces.get(scheduler)) is None:
@@ -173,14 +184,31 @@ class PilotCallback(_Callback):
         if self._stop:
             self._stop.after_batch(trainer, schedulers)
 
-    def on_train_end(self, trainer: Any, *_: Any) -> None:
+    def _finish_if_stopping(self, trainer: Any, *_: Any) -> None:
+        """EarlyStopping asks after the last of our own hooks, just before a checkpoint is saved."""
+        if not (self._training and trainer.should_stop and trainer.fit_loop._can_stop_early):
+            return
+        for pilot in pilots_of(self._in_charge(trainer)):
+            if pilot.scheduler.total_steps is None or not is_out_of_time(trainer):
+                pilot.finish()
+
+    on_validation_start = on_save_checkpoint = _finish_if_stopping
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        """A Trainer whose own limit comes well before the plan's end has only paused the run."""
+        self._finish_if_stopping(trainer)
+        for pilot in pilots_of(self._in_charge(trainer)):
+            if pilot.scheduler.ending or pilot.scheduler.total_steps is None:
+                pilot.finish()
+        self.on_exception(trainer)
+
+    def on_exception(self, trainer: Any, *_: Any) -> None:
+        self._training = False
         if self._stop:
             self._stop.release(trainer)
         self._stop = None
         while self._hooks:
             self._hooks.pop().remove()
-
-    on_exception = on_train_end
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":

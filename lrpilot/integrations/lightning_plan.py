@@ -81,6 +81,13 @@ class Pace:
         self.marks, self.planned = marks, self.scheduler.total_steps if follows else None
 
 
+def is_out_of_time(trainer: Any) -> bool:
+    """A job that overruns its time limit is killed, and is meant to be resumed."""
+    left = [each.time_remaining() for each in trainer.callbacks if hasattr(each, "time_remaining")]
+    over = any(each is not None and each <= 0 for each in left)
+    return bool(left) and trainer.strategy.broadcast(over)
+
+
 class HeldStop:
     """Lightning puts off a stop until min_steps, whichever callback asks and whenever."""
 
@@ -90,12 +97,7 @@ class HeldStop:
         self.has_length = has_length
 
     def _pauses(self, trainer: Any) -> bool:
-        """A job that overruns its time limit is killed, and is meant to be resumed."""
-        timers = [each for each in trainer.callbacks if hasattr(each, "time_remaining")]
-        if not (timers and self.has_length):
-            return False
-        left = [timer.time_remaining() for timer in timers]
-        return trainer.strategy.broadcast(any(each is not None and each <= 0 for each in left))
+        return self.has_length and is_out_of_time(trainer)
 
     def before_batch(self, trainer: Any, schedulers: list[PilotLR]) -> None:
         if self.holds and trainer.should_stop and not self._pauses(trainer):

@@ -1,4 +1,4 @@
-"""PilotLR in Hugging Face's Trainer: use `PilotTrainer`, or put `PilotMixin` before a subclass."""
+"""Pilot or PilotLR in Hugging Face's Trainer: `PilotTrainer`, or `PilotMixin` before a subclass."""
 
 import warnings
 from pathlib import Path
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
-from lrpilot.integrations.common import scheduler_of, undo_stop
+from lrpilot.integrations.common import pilots_of, scheduler_of, tell_passes, undo_stop
+from lrpilot.pilot import Pilot
 from lrpilot.scheduler import PilotLR
 from lrpilot.watch.groups import role_of
+from lrpilot.watch.nesting import innermost
 from lrpilot.watch.roles import param_groups
 
 try:
@@ -27,13 +29,15 @@ if TYPE_CHECKING:
 else:
     _Trainer = object
 _OVERRIDDEN = ("learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio")
+_OF_THE_OPTIMIZER = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim")
 
 
 class PilotMixin(_Trainer):
     """As in `class MyTrainer(PilotMixin, Seq2SeqTrainer): pass`.
 
     Args:
-        pilot_options: for `PilotLR`.
+        pilot_optimizer: True trains with `Pilot`, in place of the Trainer's optimizer and PilotLR.
+        pilot_options: for `PilotLR`, or for `Pilot`.
         pilot_roles: False keeps the Trainer's own groups, as a checkpoint made with those needs.
         decay_on_stop: when a callback asks to stop early, decay the rate first. A resume goes back
             to the planned run.
@@ -42,15 +46,20 @@ class PilotMixin(_Trainer):
     def __init__(
         self,
         *args: Any,
+        pilot_optimizer: bool = False,
         pilot_options: dict[str, Any] | None = None,
         pilot_roles: bool = True,
         decay_on_stop: bool = False,
         **kwargs: Any,
     ) -> None:
         self.pilot_options, self.pilot_roles = dict(pilot_options or {}), pilot_roles
-        self.decay_on_stop = decay_on_stop
+        self.pilot_optimizer, self.decay_on_stop = pilot_optimizer, decay_on_stop
         self._step_loss: Tensor | float = 0.0
         super().__init__(*args, **kwargs)
+        if pilot_optimizer and (self.optimizer or self.optimizer_cls_and_kwargs):
+            raise UserError("pilot_optimizer=True builds the optimizer. Leave your own one out.")
+        if pilot_optimizer and self.is_deepspeed_enabled:
+            raise UserError("Pilot cannot run under DeepSpeed. Leave pilot_optimizer out.")
 
     @property
     def pilot(self) -> PilotLR:
@@ -59,6 +68,11 @@ class PilotMixin(_Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         builds = getattr(self, "optimizer", None) is None
+        if self.pilot_optimizer:  # each `train` is a run of its own, whose length is told later
+            if builds or innermost(self.optimizer).state:
+                options = self.pilot_options | {"total_steps": None}
+                self.optimizer: Any = Pilot(self.model, **options)
+            return self.optimizer
         super().create_optimizer(*args, **kwargs)
         if builds and self.pilot_roles and not self.is_deepspeed_enabled:
             _split_by_role(self.optimizer, self.model)
@@ -66,10 +80,12 @@ class PilotMixin(_Trainer):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         if self.pilot is None:
-            _say_what_is_overridden(self.args)
             optimizer = optimizer or self.optimizer
+            _say_what_is_overridden(self.args, isinstance(innermost(optimizer), Pilot))
             options = {"total_steps": num_training_steps, **self.pilot_options}
             self.lr_scheduler: Any = scheduler_of(optimizer) or PilotLR(optimizer, **options)
+            if self.pilot_optimizer:
+                self.pilot.start_over(options["total_steps"])
             self._created_lr_scheduler: bool = True  # so that the next `train` makes a new one
         elif not isinstance(self.pilot, PilotLR):
             raise UserError(
@@ -135,6 +151,7 @@ class _Plan(TrainerCallback):
         self.epoch_began_at = -1
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        tell_passes(self.pilot, kwargs["train_dataloader"], args.gradient_accumulation_steps)
         length, taken = self.length, self.pilot.last_epoch
         if length == state.max_steps and 0 < state.global_step < length:
             length -= state.global_step - taken
@@ -152,6 +169,11 @@ class _Plan(TrainerCallback):
             if control.should_training_stop:
                 self.pilot.decay()
             control.should_training_stop = self.pilot.finished
+        # Now, since a checkpoint may follow. At the Trainer's own limit a longer plan only pauses.
+        for pilot in pilots_of([self.pilot]) if control.should_training_stop else ():
+            early = state.global_step < state.max_steps
+            if early or pilot.scheduler.ending or self.length is None:
+                pilot.finish()
 
     on_log = on_save = on_epoch_end = on_evaluate
 
@@ -189,13 +211,15 @@ def _split_by_role(optimizer: Optimizer, model: nn.Module) -> None:
         ]
 
 
-def _say_what_is_overridden(arguments: TrainingArguments) -> None:
+def _say_what_is_overridden(arguments: TrainingArguments, by_pilot: bool) -> None:
     fields = TrainingArguments.__dataclass_fields__
-    values = {name: getattr(arguments, name) for name in _OVERRIDDEN if name in fields}
+    names = _OVERRIDDEN + _OF_THE_OPTIMIZER * by_pilot
+    values = {name: getattr(arguments, name) for name in names if name in fields}
     given = [name for name, value in values.items() if value and value != fields[name].default]
+    who = "Pilot chooses the step, the rate" if by_pilot else "PilotLR chooses the rate"
     if given:
         warnings.warn(
-            f"PilotLR chooses the rate, the warm-up and the decay, so it overrides "
+            f"{who}, the warm-up and the decay, so it overrides "
             f"{', '.join(given)}. To cap the rate, pass pilot_options={{'max_lr': ...}}.",
             stacklevel=2,
         )

@@ -237,3 +237,8 @@ def test_a_run_of_unknown_length_ends_by_a_decay():
     run = Run(steps=None).run(20)
     assert run.run(run.optimizer.decay()).optimizer.finished
     assert run.taken == 25
+
+
+def test_the_history_shows_the_weight_decay():
+    optimizer = Pilot(network(), 100, 10)
+    assert optimizer.history[0]["weight_decay"] == optimizer.param_groups[0]["weight_decay"] > 0
