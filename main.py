@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import sys
 import time
@@ -42,6 +43,9 @@ def build_model(args: Settings, plan: Plan | None = None) -> ActorCritic:
             for task in env.unwrapped.batch.tasks.values():  # type: ignore[attr-defined]
                 plan.notes += task.notes
                 plan.objective = task.objective_name
+                if args.task:  # which overrules the flag
+                    kind = "pilot" if task.traits.is_pilot else Settings.trainee_optimizer
+                    plan.args = dataclasses.replace(plan.args, trainee_optimizer=kind)
     names = names_for(args.env, args.controls, plan.loaded if plan and args.load else None)
     inputs = len(names["features"]) if names else shape if len(shape) > 1 else shape[0]
     torch.manual_seed(args.seed)

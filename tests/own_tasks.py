@@ -48,6 +48,10 @@ def nesterov():
     return changed(optimizer=lambda groups: torch.optim.SGD(groups, 0.01, **options))
 
 
+def piloted():
+    return changed(optimizer=lrpilot.Pilot, roles={"4.weight": "output"})
+
+
 def overruled():
     return changed(roles={"4.weight": "output"}, example=torch.ones(2, 8))
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lrpilot import __version__
-from lrpilot.commands.compare.entrants import controller_record
+from lrpilot.commands.compare.entrants import controller_record, is_for_pilot
 from lrpilot.commands.compare.loop import train
 from lrpilot.commands.compare.methods import pilot_lr
 from lrpilot.commands.compare.settings import Job
@@ -24,6 +24,11 @@ from lrpilot.flags import FlagParser
 from lrpilot.run.records import scrubbed
 from lrpilot.tasks.blame import blamed_on
 from lrpilot.tasks.options import TaskOptions, overruled
+
+_NOT_PILOT = (
+    "A run of Pilot cannot be exported: its rates fit only its own step, weight decay and "
+    "averaging. Export a run of PilotLR, on an optimizer such as AdamW."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,8 @@ class Export:
 
 
 def _find_states(value: Any) -> list[dict[str, Any]]:
+    if isinstance(value, dict) and {"pilot", "params"} <= value.keys():
+        raise UserError(_NOT_PILOT)
     if isinstance(value, dict) and "rule" in value and "history" in value:
         return [value]
     if isinstance(value, dict | list | tuple):
@@ -58,13 +65,13 @@ def _find_states(value: Any) -> list[dict[str, Any]]:
 
 def _read_state(path: str) -> dict[str, Any]:
     try:
-        states = _find_states(torch.load(path, map_location="cpu", weights_only=True))
+        saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         cause = (
             error.strerror if isinstance(error, OSError) else "it is not plain values and tensors"
         )
         raise UserError(f"Cannot read {path}: {cause}. Save `scheduler.state_dict()`.") from error
-    if len(states) != 1:
+    if len(states := _find_states(saved)) != 1:
         raise UserError(
             f"{path} holds {len(states)} PilotLR states. Save one `scheduler.state_dict()`, or "
             "give a controller as --checkpoint."
@@ -92,6 +99,8 @@ def _weights(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 
 def _from_run(job: Job, export: Export) -> Recording:
     controller, task = controller_record(export.checkpoint), job.build()
+    if task.traits.is_pilot or (export.checkpoint and is_for_pilot(export.checkpoint)):
+        raise UserError(_NOT_PILOT)
     print(*task.notes, f"Training {task.title}.", sep="\n", flush=True)
     with blamed_on(task.name):
         make_method = functools.partial(pilot_lr, task, checkpoint=export.checkpoint)

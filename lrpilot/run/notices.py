@@ -72,7 +72,9 @@ def closing(plan: Plan, result: Path | None, recommended: bool) -> str:
             named["env_kwargs"] = tuple(hidden(p) if is_secret(p) else p for p in pairs)
         steps["test"] = _command("test", result, *as_words(named))
     steps |= {"draw": _command("report", args.metrics_path), "resume": _how_to_resume(plan)}
-    if result and recommended and args.env in ENV_IDS:
+    if result and recommended and args.for_pilot:
+        steps["use"] = f"Pilot(model, total_steps=n, checkpoint={str(result)!r})"
+    elif result and recommended and args.env in ENV_IDS:
         if args.controls == "all":
             steps["build"] = "the optimizer from lrpilot.param_groups(model)"
         steps["use"] = f"PilotLR(optimizer, total_steps=n, checkpoint={str(result)!r})"

@@ -63,6 +63,8 @@ def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack
         plan.problems.append(str(error))
     args, problems = resolve(given)
     plan.args = args
+    if args.for_pilot and args.controls != "all" and not args.task:
+        plan.problems.append("Pilot is steered by all controls. Give --controls all.")
     plan.problems += problems + gpu_problems(args.gpu_ids) + _disagreements(args, cluster)
     if cluster.leads:
         plan.problems += missing_extras(args.tensorboard_logger, args.wandb)

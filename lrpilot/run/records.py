@@ -58,6 +58,8 @@ def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
     unused = set(OTHER_KEYWORDS if ours else ENV_KEYWORDS) - {"controls"}
     if settings.get("task") or settings.get("family"):
         unused |= {*CLASSIFIER_OPTIONS, "update_freq", "data_dir"}
+    if ours and settings.get("trainee_optimizer") == "pilot":
+        unused = unused - {"trainee_optimizer"} | {"weight_decay"}
     if settings.get("algo") != "ppo":
         unused |= {"ppo_epochs", "minibatches", "clip_coef"}
     kept = {key: value for key, value in settings.items() if key not in unused}

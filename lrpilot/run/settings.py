@@ -39,6 +39,10 @@ class Settings(Invocation, Files, Learning, EnvOptions, OtherEnvs):
         return self.env == PILOT and same_shape and not (anew or self.load)
 
     @property
+    def for_pilot(self) -> bool:
+        return self.trainee_optimizer == "pilot" and self.env == PILOT
+
+    @property
     def trainee(self) -> str:
         from_flags = "the task family" if self.family else f"{self.architecture} on {self.dataset}"
         return str(self.task or from_flags)
@@ -142,6 +146,9 @@ def _conflicts(args: Settings) -> list[str]:
             "--env-kwargs, --max-episode-length and --stack-frames are for other environments than "
             f"{args.env}, whose options have flags of their own."
         )
+    asks_for_pilot = args.trainee_optimizer == "pilot" and not args.task
+    if asks_for_pilot and args.env != PILOT:
+        problems.append(f"--trainee-optimizer pilot is only for {PILOT}; leave out --env.")
     if args.anneal_lr and not args.max_episodes and args.max_time == float("inf"):
         problems.append("--anneal-lr needs an end; give --max-episodes or a finite --max-time.")
     return problems

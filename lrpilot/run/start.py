@@ -20,8 +20,8 @@ def load_start(
     """Returns the start, in words."""
     args = plan.args
     if args.fine_tunes:
-        restore(checkpoint.load(checkpoint.shipped_for(args.controls)), model, [])
-        return "fine-tuning the shipped controller"
+        restore(checkpoint.load(checkpoint.shipped_for(args.controls, args.for_pilot)), model, [])
+        return "fine-tuning the shipped controller" + " of Pilot" * args.for_pilot
     if plan.loaded is not None and args.load:
         restore(plan.loaded, model, optimizers)
         progress.resume(plan.loaded, same_budget=plan.restarted)

@@ -123,6 +123,11 @@ class BaseTask(ABC):
         """The same task, with test examples that are no part of its validation."""
         return self
 
+    @property
+    def role_hints(self) -> dict[str, Any]:
+        """For `param_groups` and `Pilot`."""
+        return {}
+
     def groups_of(self, model: nn.Module) -> list[dict[str, Any]]:
         return param_groups(model)
 

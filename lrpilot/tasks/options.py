@@ -54,7 +54,7 @@ class TaskOptions:
     augment: bool = option(False, "shift and flip training images at random")
     trainee_optimizer: str = option(
         "adam",
-        "the trainee's optimizer; sgd has momentum 0.9",
+        "the trainee's optimizer; sgd has momentum 0.9, and pilot is lrpilot.Pilot",
         choices=("adam", "adamw", "sgd", "pilot"),
     )
     weight_decay: float = option(0.0, "the trainee's weight decay", NOT_NEGATIVE)
@@ -72,8 +72,11 @@ def overruled(given: dict[str, Any]) -> list[str]:
     """A note if flags are given that another one makes pointless."""
     winner = next((name for name in ("task", "family") if given.get(name)), None)
     idle = [flag_name(name) for name in (*CLASSIFIER_OPTIONS, "update_freq") if name in given]
-    if winner == "family" and given.get("trainee_optimizer") == "pilot":
+    unused = {flag_name(winner): idle} if winner else {}
+    if winner != "task" and given.get("trainee_optimizer") == "pilot":
         idle.remove(flag_name("trainee_optimizer"))
-    return (
-        [f"Note: {flag_name(winner)} leaves {', '.join(idle)} unused."] if winner and idle else []
-    )
+        own = [flag_name(name) for name in ("weight_decay", "stack") if given.get(name)]
+        unused["--trainee-optimizer pilot"] = own
+    return [
+        f"Note: {flag} leaves {', '.join(rest)} unused." for flag, rest in unused.items() if rest
+    ]

@@ -159,17 +159,19 @@ class Task(BaseTask):
             # `from_pretrained` returns a model in eval mode.
             return (model if model.training else model.train()).to(self.device)
 
+    @property
+    def role_hints(self) -> dict[str, Any]:
+        return {"example": sources.to_device(self.example, self.device), "roles": self.roles}
+
     def groups_of(self, model: nn.Module) -> list[dict[str, Any]]:
         with self.blaming("param_groups(model)"):
-            example = sources.to_device(self.example, self.device)
-            return param_groups(model, example=example, roles=self.roles)
+            return param_groups(model, **self.role_hints)
 
     def optimizer_for(self, model: nn.Module) -> Optimizer:
         if self.optimizer is not Pilot:
             return super().optimizer_for(model)
         with self.blaming("Pilot(model)"):
-            example = sources.to_device(self.example, self.device)
-            return Unsteered(model, example=example, roles=self.roles)
+            return Unsteered(model, **self.role_hints)
 
     def new_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
         with self.randomness(0).active(), self._setting_up("optimizer(groups)"):

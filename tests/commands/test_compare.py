@@ -21,7 +21,7 @@ def results():
 def test_every_method_runs_and_the_command_resumes(lrpilot):
     methods = f"--methods {' '.join(METHODS)} --rates 1e-5 3e-3 1e6"
     command = f"compare --architecture mlp --steps 40 --seeds 1 {methods} --workers 1"
-    assert "17 runs, 0 of them done" in lrpilot(command)
+    assert "18 runs, 0 of them done" in lrpilot(command)
     first = results()["rows"]
     rows = {row["method"]: row for row in first}
     assert list(rows) == list(METHODS)
@@ -34,7 +34,7 @@ def test_every_method_runs_and_the_command_resumes(lrpilot):
     log = Path("comparison/runs.jsonl")
     header, run, *rest = log.read_text().splitlines()
     log.write_text("\n".join([header, *rest, run[:-100]]))  # as a kill during a write leaves it
-    assert "17 runs, 16 of them done" in lrpilot(command)
+    assert "18 runs, 17 of them done" in lrpilot(command)
     assert results()["rows"] == first
     assert "another steps" in lrpilot(command + " --steps 41", fails=True)
 

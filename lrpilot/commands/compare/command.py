@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from lrpilot import __version__
+from lrpilot import __version__, checkpoint
 from lrpilot.commands.compare import words
 from lrpilot.commands.compare.entrants import (
+    OPTIMIZER,
+    SHIPPED,
     Entrant,
     choose_entrants,
     controller_record,
@@ -18,14 +20,15 @@ from lrpilot.commands.compare.entrants import (
 )
 from lrpilot.commands.compare.folder import RESULTS, Folder
 from lrpilot.commands.compare.plots import curves_figure, sweep_figure
-from lrpilot.commands.compare.runner import Race
+from lrpilot.commands.compare.runner import Race, with_adamw_for_pilot
 from lrpilot.commands.compare.settings import Comparison, Job
 from lrpilot.commands.compare.summary import Row, summarise
 from lrpilot.envs import ENV_IDS
-from lrpilot.errors import refuse
+from lrpilot.errors import UserError, refuse
 from lrpilot.fields import bad_values, take
 from lrpilot.files import claim_folder
 from lrpilot.flags import FlagParser
+from lrpilot.pilot import Unsteered
 from lrpilot.plotting import render
 from lrpilot.run.machine import default_workers
 from lrpilot.run.processes import forking_context
@@ -35,10 +38,16 @@ from lrpilot.tasks.options import TaskOptions, overruled
 
 _SPLIT = "The task has no test data, so half of its val chose the rates and the other half scores."
 _REWARDED = "Training on this task sees both halves, which flatters a controller. Give Task a test."
+_ON_ADAMW = "The task's optimizer is Pilot, so the sweep, the default and PilotLR use AdamW."
 
 
 def _results(title: str, task: BaseTask, flags: dict[str, Any], rows: list[Row]) -> dict[str, Any]:
-    controllers = [row.entrant.controller for row in rows if row.entrant.controller]
+    controllers: dict[str, Any] = {}
+    for entrant in (row.entrant for row in rows):
+        if (one := entrant.controller) and (entrant.method, one.name) == (OPTIMIZER, SHIPPED):
+            controllers["shipped for Pilot"] = checkpoint.SHIPPED_PILOT
+        elif one:
+            controllers[one.name] = one.path
     in_use = shareable(flags | {"env": ENV_IDS[0]})
     return {
         "task": title,
@@ -47,7 +56,7 @@ def _results(title: str, task: BaseTask, flags: dict[str, Any], rows: list[Row])
         "optimizer": type(task.optimizer_for(task.new_model(0))).__name__,
         "objective": task.objective_name,
         "maximize": task.maximize,
-        "controllers": {one.name: controller_record(one.path) for one in controllers},
+        "controllers": {name: controller_record(path) for name, path in controllers.items()},
         "conclusion": words.closing(rows),
         "rows": [row.as_record() for row in rows],
         "runs": [
@@ -59,11 +68,23 @@ def _results(title: str, task: BaseTask, flags: dict[str, Any], rows: list[Row])
     }
 
 
+def _that_can_run(entrants: list[Entrant], task: BaseTask) -> list[Entrant]:
+    try:
+        Unsteered(task.new_model(0), **task.role_hints)
+    except UserError as error:
+        print(f"Leaving out Pilot: {error}")
+        return [entrant for entrant in entrants if entrant.method != OPTIMIZER]
+    return entrants
+
+
 def _compare(job: Job, comparison: Comparison, entrants: list[Entrant]) -> None:
-    whole, out = job.build(), Path(comparison.out)
+    given, out = job.build(), Path(comparison.out)
+    whole = with_adamw_for_pilot(given)
     task, notes = whole.with_test(), []
     if task is not whole:
         notes = [_SPLIT, _REWARDED] if comparison.checkpoint else [_SPLIT]
+    notes += [_ON_ADAMW] * (whole is not given)
+    entrants = entrants if comparison.methods else _that_can_run(entrants, task)
     flags = {k: v for k, v in vars(job).items() if k != "download"} | {"steps": task.steps}
     title, first = words.printable(scrubbed(task.title)), comparison.first_seed
     with claim_folder(out / ".lrpilot.lock", "--out"):
@@ -79,7 +100,7 @@ def _compare(job: Job, comparison: Comparison, entrants: list[Entrant]) -> None:
         workers = comparison.workers or default_workers([0 if task.device.type == "cuda" else -1])
         rows = summarise(race.run(folder.store, workers), task.maximize)
         results = _results(title, task, flags, rows)
-        results["tested_on"] = "half of val" if notes else "test"
+        results["tested_on"] = "test" if task is whole else "half of val"
         folder.write(
             [
                 words.page(title, task, rows, notes, words.as_markdown).encode(),

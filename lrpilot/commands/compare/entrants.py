@@ -2,9 +2,10 @@
 
 import hashlib
 import importlib.util
+import os
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lrpilot.errors import UserError, refuse
 
 REFERENCE = "linear"
 SHIPPED = "shipped"
+OPTIMIZER = "pilot-optimizer"  # "pilot" is PilotLR
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Kind:
 
 METHODS = {
     "pilot": Kind("PilotLR", methods.pilot_lr, ("checkpoint",)),
+    OPTIMIZER: Kind("Pilot", methods.pilot, ("checkpoint",)),
     "untrained": Kind("Untrained controller", methods.untrained, ("checkpoint",), usual=False),
     "replay": Kind("Another task's actions", methods.replay, ("checkpoint", "seed"), usual=False),
     "default": Kind("Untuned default", methods.default),
@@ -48,6 +51,7 @@ class Controller:
     name: str
     path: str | None = None  # None is the method's own shipped one
     training_runs: int = 0  # that the user paid for
+    for_pilot: bool = field(default=False, compare=False)  # and not for PilotLR
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,11 @@ class Entrant:
         return self.kind.label + (f", {self.controller.name}" if self.controller else "")
 
 
-def controller_record(path: str | None) -> dict[str, Any]:
+def is_for_pilot(path: str) -> bool:
+    return checkpoint.load(path)["settings"].get("trainee_optimizer") == "pilot"
+
+
+def controller_record(path: str | os.PathLike | None) -> dict[str, Any]:
     """None is the shipped one. The hash is the one that `sha256sum` prints."""
     state = checkpoint.load(file := Path(path or checkpoint.SHIPPED))
     if (env := state["settings"].get("env")) not in ENV_IDS:
@@ -101,7 +109,7 @@ def read_controllers(words: Sequence[str], folder: Path) -> list[Controller]:
                 f"Two controllers are called {name!r}. Give {path} another name: NAME={path}."
             )
         copy = shutil.copyfile(path, folder / f"{len(controllers)}.dat")
-        controllers.append(Controller(name, str(copy), runs))
+        controllers.append(Controller(name, str(copy), runs, is_for_pilot(str(copy))))
     return controllers
 
 
@@ -117,11 +125,18 @@ def choose_entrants(
     elif missing:
         print(f"Leaving out what is not installed: {', '.join(missing)}. {cure}")
     steered = [name for name in names if "checkpoint" in METHODS[name].takes]
-    if controllers and not steered:
-        raise UserError("None of these --methods uses a --checkpoint. Add pilot to them.")
+    own = {n: [one for one in controllers if one.for_pilot == (n == OPTIMIZER)] for n in steered}
+    refuse(
+        [
+            f"None of these --methods uses the --checkpoint {one.name}. Add "
+            f"{OPTIMIZER if one.for_pilot else 'pilot'} to them."
+            for one in controllers
+            if not any(one in each for each in own.values())
+        ]
+    )
     return [
         Entrant(name, controller)
         for name in names
         if name not in missing
-        for controller in ([*controllers, Controller(SHIPPED)] if name in steered else [None])
+        for controller in ([*own[name], Controller(SHIPPED)] if name in steered else [None])
     ]

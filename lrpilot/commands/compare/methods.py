@@ -118,9 +118,8 @@ def pilot_lr(
 
 
 def pilot(task: BaseTask, model: nn.Module, checkpoint: str | None = None) -> Method:
-    optimizer = Pilot(
-        model, task.steps, task.steps_per_epoch, checkpoint=checkpoint, process_group=False
-    )
+    options = {"checkpoint": checkpoint, "process_group": False, **task.role_hints}
+    optimizer = Pilot(model, task.steps, task.steps_per_epoch, **options)
     return Method(
         optimizer,
         before_step=optimizer.observe,
