@@ -23,11 +23,6 @@ EPISODES = {
     "lenet5": (ENV_IDS[0], TINY | {"architecture": "lenet5", "augment": True}, 5),
     "noisy": (ENV_IDS[1], TINY | {"lr_noise": True}, 6),
     "blowing up": (ENV_IDS[0], TINY | {"initial_lr": 1.0, "action_range": 1.1}, 7),
-    "family 3": (
-        ENV_IDS[0],
-        {"family": True, "max_steps": 6},
-        3,
-    ),  # pretraining differs by processor
 }
 
 
