@@ -21,10 +21,12 @@ from lrpilot.flags import FlagParser
 from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore, snapshot
-from lrpilot.tasks.family.draw import HOVERING_EVERY, PRETRAINED_EVERY, UNUSUAL_EVERY
+from lrpilot.tasks.family.draw import HOVERING_EVERY, PRETRAINED_EVERY, TOY_EVERY, UNUSUAL_EVERY
 from main import build_model
 from scripts.supervised.imitate import REAL_COUNT, imitate
 from scripts.supervised.library import FIRST_FITTED_SEED, Family
+
+_TOY_COUNT = 0.4  # they are cheap to sweep, and rare in use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,7 @@ class Refit:
     start: str = option(str(checkpoint.SHIPPED), "the controller to start from")
     tasks: int = option(200, "tasks of the family", COUNT)
     rare: int = option(60, "further tasks of sines, constants or a hovering loss", WHOLE)
+    toys: int = option(100, "further tasks of toy networks", WHOLE)
     sweeps: str = option("runs/sweeps", "where sweeps are kept; a second command reuses them")
     updates: int = option(300, "steps of the fit", COUNT)
     rate: float = option(5e-4, "of the fit", POSITIVE)
@@ -62,9 +65,12 @@ def main() -> None:
     end = FIRST_FITTED_SEED + own.tasks
     rare = (s for s in itertools.count(end) if s % UNUSUAL_EVERY == 0 or s % HOVERING_EVERY == 0)
     seeds = [*range(FIRST_FITTED_SEED, end), *itertools.islice(rare, own.rare)]
+    toys = (s for s in itertools.count(2 * end) if s % TOY_EVERY == 0 and s % PRETRAINED_EVERY)
+    seeds += itertools.islice(toys, own.toys)
     sweeps = dict(zip(seeds, family.sweeps(seeds, start.actor), strict=True))
     real = [own.download and seed % PRETRAINED_EVERY == 0 for seed in seeds]
     runs, counts = list(sweeps.values()), [REAL_COUNT if is_real else 1.0 for is_real in real]
+    counts[len(seeds) - own.toys :] = [_TOY_COUNT] * own.toys
     imitate(
         (model := copy.deepcopy(start)).actor, runs, own.updates, 1, counts, start.actor, own.rate
     )

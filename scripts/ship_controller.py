@@ -17,8 +17,9 @@ from lrpilot.run.settings import Files
 def main() -> None:
     state = checkpoint.load(sys.argv[1])
     settings = state["settings"] | dataclasses.asdict(Files())
-    checkpoint.save(state | {"optimizers": [], "settings": settings}, checkpoint.SHIPPED)
-    print(f"Wrote {checkpoint.SHIPPED}: {checkpoint.SHIPPED.stat().st_size:,} bytes")
+    path = checkpoint.shipped_for("all", pilot=settings["trainee_optimizer"] == "pilot")
+    checkpoint.save(state | {"optimizers": [], "settings": settings}, path)
+    print(f"Wrote {path}: {path.stat().st_size:,} bytes")
 
 
 if __name__ == "__main__":

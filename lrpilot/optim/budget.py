@@ -16,6 +16,8 @@ _SHARE = 0.06  # of a layer's own multiplications, forward and backward
 _FREE_WORK = 3e6  # multiplications that take no longer than the calls around them
 _FREE_STATE = 65_536  # numbers
 _LEAST_COST = 8  # below this rank a product is as slow as reading the matrix
+# A sketch remembers ten gradients. With more directions than they hold, it shrinks the very signal.
+_RANK_FOR_A_USE = 4
 _USUAL_USES = 256
 
 
@@ -34,7 +36,8 @@ class Matrix(NamedTuple):
         size, ranks = self.height * self.width, self.ranks(most)
         # A side takes three products a step, on average. Its eigenvectors take about 6 rank^3.
         work = sum(3 * size * max(rank, _LEAST_COST) + 6 * rank**3 for rank in ranks if rank)
-        return work <= _SHARE * 3 * size * self.uses + _FREE_WORK
+        measurable = most <= _RANK_FOR_A_USE * max(1, self.uses) or self.is_table
+        return measurable and work <= _SHARE * 3 * size * self.uses + _FREE_WORK
 
     def state(self, most: int) -> int:
         rows, columns = self.ranks(most)

@@ -40,7 +40,7 @@ def _is_new(task: TensorTask) -> bool:
     """Whether it is of a kind that a controller from the warm start gets wrong."""
     repeats = task.steps > 3 * (task.steps_per_epoch or math.inf)
     tables = task.name.startswith("table") and getattr(task, "other_optimizer", None) is not None
-    unusual = task.name.startswith(("sines", "constants")) or bool(getattr(task, "hover", 0))
+    unusual = task.name.startswith(("sines", "constants", "toy")) or bool(getattr(task, "hover", 0))
     return repeats or tables or unusual
 
 

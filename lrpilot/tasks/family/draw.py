@@ -28,7 +28,8 @@ from lrpilot.tasks.family.problems import log_uniform, pick
 from lrpilot.tasks.family.recipe import OPTIMIZERS, Recipe
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
-PRETRAINED_EVERY, UNCENTRED_EVERY, UNUSUAL_EVERY, HOVERING_EVERY = 25, 7, 9, 17  # seeds
+PRETRAINED_EVERY, UNCENTRED_EVERY = 25, 7  # seeds
+UNUSUAL_EVERY, HOVERING_EVERY, TOY_EVERY = 9, 17, 43
 _LONGEST_WITH_PILOT = 1000  # steps, since on these tiny networks one costs three of Adam
 _CPU = torch.device("cpu")
 
@@ -95,6 +96,13 @@ def _generative(rng: np.random.Generator, device: torch.device) -> TensorTask:
 def _unusual(rng: np.random.Generator, device: torch.device) -> TensorTask:
     task = _recipe(_from_design(rng, pick(rng, unusual.sines, unusual.constants)(rng), device))
     return dataclasses.replace(task, optimizer=OptimizerSpec(), steps=min(task.steps, 500))
+
+
+def _toy(rng: np.random.Generator, device: torch.device) -> TensorTask:
+    task = _from_design(rng, unusual.toy(rng), device)
+    optimizer = pick(rng, task.optimizer, task.optimizer, OptimizerSpec("sgd", momentum=0.0))
+    steps = round(log_uniform(rng, SHORTEST, 250))
+    return _recipe(task, optimizer=optimizer, steps=steps, start_level=START_LEVEL)
 
 
 def _other_batch(rng: np.random.Generator, task: TensorTask) -> TensorTask:
@@ -177,7 +185,8 @@ def draw_task(seed: int, device: torch.device = _CPU, download: bool = False) ->
         return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
     kinds = (draw_basic, _table, _generative)
     kind = kinds[rng.choice(len(kinds), p=[0.73, 0.11, 0.16])]
-    task = (_unusual if seed % UNUSUAL_EVERY == 0 else kind)(rng, device)
+    kind = _toy if seed % TOY_EVERY == 0 else _unusual if seed % UNUSUAL_EVERY == 0 else kind
+    task = kind(rng, device)
     if seed % UNCENTRED_EVERY == 0:
         task = _uncentred(task)
     if rng.random() < 0.12:

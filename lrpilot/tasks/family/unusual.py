@@ -1,4 +1,4 @@
-"""Networks whose weights are not of the usual sizes: sines, and constants in raw units."""
+"""Networks of unusual sizes: sines, constants in raw units, and toys."""
 
 import functools
 import math
@@ -85,3 +85,21 @@ def constants(rng: np.random.Generator) -> Design:
     problem = Problem("a law", torch.cat([x, rest.x], 1), y, 1)
     name = "constants alone" if alone else "constants beside an mlp"
     return Design(name, problem, build, pick(rng, 32, 64, 128), False, stacks=False)
+
+
+def toy(rng: np.random.Generator) -> Design:
+    """A few hundred weights, often on a plateau from which only long steps lead."""
+    inputs, outputs = pick(rng, 3, 6, 10), pick(rng, 1, 1, 3)
+    x = normal(rng, _EXAMPLES // 4, inputs)
+    first, second = (x @ normal(rng, inputs, outputs) / math.sqrt(inputs) for _ in range(2))
+    y = pick(rng, first, first + second.tanh(), first * second, first.abs(), (2 * first).cos())
+    y = (y - y.mean()) / y.std() + rng.uniform(0.1, 0.4) * normal(rng, *y.shape)
+    if outputs > 1 and rng.random() < 0.7:
+        y = y.argmax(1)
+    else:
+        y = (y + pick(rng, 0, 0, rng.uniform(0, 4))) * pick(rng, 1, 1, log_uniform(rng, 0.1, 30))
+    width, depth = pick(rng, 16, 24, 32, 64), pick(rng, 1, 1, 2, 3)
+    kinds = (pick(rng, "none", "none", "none", "layer"), pick(rng, *networks.ACTIVATIONS))
+    build = functools.partial(networks.mlp, inputs, outputs, width, depth, *kinds, False)
+    problem, batch_size = Problem("a curve", x, y, outputs), round(log_uniform(rng, 1, 128))
+    return Design(f"toy {depth}x{width}", problem, build, batch_size, False, stacks=False)
