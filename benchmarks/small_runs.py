@@ -28,7 +28,7 @@ from benchmarks.small_problems import OPTIMIZERS, Problem, Trial, draw
 from lrpilot.control.timetable import warmup_and_decay
 
 SWEEPS = Path(__file__).with_name("small_sweeps.json")
-REPORTED = range(1000)  # develop on other seeds
+REPORTED = range(1000, 2000)  # develop on other seeds
 _SHARE, _BLOWN_UP, _SPACING = 0.25, 1.1, 3.0
 
 
