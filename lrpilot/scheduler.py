@@ -50,7 +50,7 @@ class PilotLR(LRScheduler):
         max_lr: no group's rate ever exceeds this.
         validate: for controllers that observe validation data. Returns the validation loss and the
             logits, for the same examples in the same order every time.
-        back_off: quarter the rate at once when the loss blows up, and lower it when the
+        back_off: cut the rate at once when the loss blows up, and lower it when the
             validation loss shows overfitting.
         process_group: the ranks that must agree. None is those that share the weights, and False
             this one alone.

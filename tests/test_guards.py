@@ -69,6 +69,31 @@ def test_sgd_learns_targets_near_3e5(settings, most):
     assert trained(target_unit=1e5, target_mean=3, **settings)[0] < most
 
 
+@pytest.mark.parametrize(
+    ("seed", "most"),
+    [
+        pytest.param(65, 0.3, id="momentum carries a long gradient on"),
+        pytest.param(393, 0.3, id="RMSprop under its eps"),
+        pytest.param(711, 1.1, id="a bias diverges outside the sample"),
+        pytest.param(744, 1.0, id="a loss creeps above its start"),
+        pytest.param(781, 0.7, id="four layers grow to targets of 3600"),
+        pytest.param(801, 0.8, id="a leap after a blow-up"),
+    ],
+)
+def test_runs_at_the_edge_do_not_blow_up(seed, most):
+    assert trained(**dataclasses.asdict(draw(seed)))[0] < most
+
+
+@pytest.mark.parametrize(
+    ("adaptive", "rise", "cut"), [(False, 2, 1), (False, 5, 25), (False, 1e9, 100), (True, 5, 1)]
+)
+def test_one_sharp_rise_cuts_sgd_by_its_square(adaptive, rise, cut):
+    driver = EpisodeDriver(make_rule(PILOT, 100, 2, None, 0.01, adaptive, "all"), True)
+    driver.act(np.zeros(10))
+    driver.advance([1.0] * 5 + [rise], 6)
+    assert driver.rule.level == pytest.approx(0.01 / cut)
+
+
 def test_a_level_that_is_far_too_low_for_its_targets_leaps():
     score, guards = trained(optimizer="adam", network="linear", target_unit=1e3)
     assert score < 0.3

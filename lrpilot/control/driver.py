@@ -20,7 +20,7 @@ from lrpilot.control.overfitting import OverfitBrake
 from lrpilot.control.rules import Reading, Rule
 from lrpilot.control.step_size import PROBE, StepGauge
 
-BACK_OFF = 4.0
+BACK_OFF, _STEEPEST_RISE = 4.0, 10.0
 VALIDATIONS = 4  # the latest is compared with the mean of the others
 
 Agree = Callable[[Any], Any]  # gives all ranks one value, since what each has seen may differ
@@ -54,7 +54,11 @@ class EpisodeDriver:
         if self.rule.decision == 1 and any(self.losses):  # the first loss is the features' unit
             reading.losses = list(itertools.dropwhile(lambda loss: loss == 0, self.losses))
         self.rule.end = max(self.rule.end, self.step)  # a decision may come late
-        if self.gauge is not None and reading.sample is not None:
+        last = self.history[-1] if self.history else {}
+        # A step from just before a deep cut looks too long for its rate. A brittle run needs that
+        # caution, since its sample has missed what was unstable.
+        early = last.get("step") == self.step and last.get("cut", 0) > BACK_OFF
+        if self.gauge and reading.sample is not None and (self.gauge.brittle or not early):
             self.gauge.update(reading, self.rule.level * self.rule.shape(self.rule.end - 1))
         return self.rule.observe(reading)
 
@@ -155,11 +159,16 @@ class EpisodeDriver:
             self.losses += losses
         if self.alarm is None or self.step >= self.rule.total_steps:
             return False
+        self.alarm.bounded = self.gauge is not None and self.gauge.saturated
         if rang := any(list(map(self.alarm.rings, losses))):
+            # SGD has taken that loss's step already, so the next gradient is longer still.
+            rise = 1.0 if self.alarm.bounded else min(self.alarm.rise, _STEEPEST_RISE)
+            cut = max(BACK_OFF, rise**2)
             if self.gauge is not None:
-                self.gauge.blew_up(self.rule.level * self.rule.shape(self.step))
-            self.rule.back_off(BACK_OFF)
+                self.gauge.blew_up(self.rule.level * self.rule.shape(self.step), cut)
+            self.rule.back_off(cut)
             self._record("back-off", None, ["blow-up"])
+            self.history[-1]["cut"] = cut
         return rang
 
     def _record(
@@ -194,7 +203,7 @@ def replay(driver: EpisodeDriver) -> list[Controls]:
                     rule.end = step
                     rule.act(entry["action"])
                 case "back-off":
-                    rule.back_off(BACK_OFF)
+                    rule.back_off(entry.get("cut", BACK_OFF))
                 case "wait":
                     waits_until = entry["until"]
                     rule.wait(step)

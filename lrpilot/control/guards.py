@@ -15,7 +15,7 @@ def guarded(
     `brake` is the ceiling that overfitting has set. A run stored before there were gauges has none.
     """
     ceilings = {"step bound": rule.highest_level(), "overfitting": brake}
-    if gauge is not None and not rule.adaptive:
+    if gauge is not None and (gauge.under_eps or not rule.adaptive):
         steps, peak = rule.next_window()
         ceilings["overshoot"] = gauge.stable_rate(steps) / peak
     lowest, ceiling = min(ceilings.items(), key=lambda item: item[1])
@@ -27,7 +27,12 @@ def guarded(
         return rule.capped(action, math.inf), PROBE, []
     elif gauge is not None and (leap := gauge.correct_unit()) > 1:
         factor, cause = leap, "loss unit"
-    elif gauge is not None and rule.has_climbed and not worsening:
+    elif (
+        gauge is not None
+        and rule.has_climbed
+        and not worsening
+        and (rule.adaptive or not gauge.burnt)
+    ):
         room = min(ceiling, rule.max_lr) / rule.level
         if (leap := min(gauge.leap(rule.level, rule.steps_in_sight), room)) > 2:
             factor, cause = leap, "stall"

@@ -6,20 +6,22 @@ loss that its own noise causes, so a promise of 4 diverges (Yaida 2018, arXiv 18
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from lrpilot.control.rules import Reading
 
 PROBE = 1e-10  # on the level of SGD, until a gradient has shown the loss's unit
-_FAINT, _MOST_PROMISE, _DIVERGING = 0.02, 0.6, 4.0
+_FAINT, _MOST_PROMISE, _DIVERGING = 0.08, 0.6, 4.0
 _FADING = 0.9  # at each decision
 _BRITTLE_STRIDE, _MOST_STRIDE, _MOST_TRAVEL = 0.06, 0.16, 0.5  # the last is of a whole window
 _STURDY, _DEEP, _PLAIN = 4.0, 8, -0.98  # see `StepGauge.brittle`
 _STRAIGHT_STEPS = 50
 _GROWN, _UNIT_STEP = 8.0, 1e3
-_DOWNHILL, _LEAP = -0.3, 10.0
+_DOWNHILL, _STRAIGHT, _LEAP = -0.3, -0.6, 10.0
+_OPENING, _EPS = 8, 1e-8
+_UNDERSIZED, _GROWING_STRIDE = 0.02, 0.05
 
 
 def _rms(values: np.ndarray) -> float:
@@ -63,6 +65,13 @@ class StepGauge:
     # at any pace, as a head that starts at zero does: the loss sharpens when two grow together.
     stride: float = 0.0
     slope: float = 0.0  # the cosine of a gradient with the move before it
+    sharpening: float = 1.0  # how the promise has grown since the last decision
+    # Four layers or more and no norm, whose steps move the weights far and the loss hardly at all.
+    # They will grow to their targets' size ever faster, and sharpen by orders of magnitude.
+    undersized: bool = False
+    burnt: bool = False  # the steps have been to blame for a blow-up that nothing bounds
+    under_eps: bool = False  # RMSprop is plain SGD when its gradients are shorter than its eps
+    opening: list[float] = field(default_factory=list)  # the run's first losses
     previous: np.ndarray | None = None
     first: list[float] | None = None  # the weights' size, and the promise
     saturated: bool = False  # the weights have outgrown the promise, as they do behind a tanh
@@ -97,6 +106,7 @@ class StepGauge:
         # Layer by layer, since their rates differ.
         along = [_cosine(u, g) for u, g in zip(step, gradient, strict=True) if u.any()]
         self.brittle = len(weights) < _DEEP and min(along, default=0.0) < _PLAIN
+        self.under_eps = self.brittle and _rms(gradient) < _EPS
         self.previous = weights
         strides = sorted(_rms(u) / (_rms(w) or math.inf) for u, w in zip(step, after, strict=True))
         stride = strides[-2] if len(strides) > 1 else 0.0
@@ -109,17 +119,29 @@ class StepGauge:
         effect = reading.whole(np.abs(gradient * step))
         # A hard batch has a long gradient, so it is measured against its own loss.
         now = min(effect / max(losses[-1], sum(losses) / len(losses)), _DIVERGING / rate)
+        if len(weights) > 2:  # two layers sharpen no faster than their stride foretells
+            self.sharpening = max(1.0, now / (self.promise or math.inf))
         self.promise = (now + (self.promise or now)) / 2
         self.hazard = max(self.promise / (1 if self.brittle else _STURDY), _FADING * self.hazard)
+        compounds = len(weights) > 3 and "gain" not in reading.roles
+        self.undersized = compounds and now < stride * (self.undersized or _UNDERSIZED)
+        self.opening = (self.opening + losses)[:_OPENING]
+        # The sample may lack what is unstable, such as the last bias, but the loss shows it.
+        worse = len(losses) >= _OPENING and np.mean(losses) > max(self.opening)
+        if worse and self.brittle and self.slope > _STRAIGHT and not self.saturated:
+            self.blew_up(rate)
         if self.promise and (size := _rms(after)):
             self.first = self.first or [size, self.promise]
             growth = size / self.first[0]
-            self.saturated = growth > max(_GROWN, self.promise / self.first[1])
+            self.saturated = len(weights) > 1 and growth > max(_GROWN, self.promise / self.first[1])
 
-    def blew_up(self, rate: float) -> None:
-        """Keeps SGD below half of that rate for a while, if its steps were long enough to blame."""
-        if self.promise * rate > _FAINT:
-            self.hazard = max(self.hazard, 2 * _MOST_PROMISE / rate)
+    def blew_up(self, rate: float, cut: float = 4.0) -> None:
+        """Keeps SGD halfway down that cut for a while, if its steps were long enough to blame."""
+        if not self.brittle:  # momentum carries the rise on after the first cut
+            rate = max(rate, self.rate)
+        if self.promise * rate * cut > _FAINT:
+            self.burnt = not self.saturated
+            self.hazard = max(self.hazard, math.sqrt(cut) * _MOST_PROMISE / rate)
 
     def stable_rate(self, steps: int) -> float:
         """The highest at which SGD can take that many steps unwatched."""
@@ -128,7 +150,9 @@ class StepGauge:
             return rate
         # Weights that are far too small for their targets grow ever faster, and the loss hides it.
         travel = self.stride * max(0.0, -self.slope) * min(steps, _STRAIGHT_STEPS)
+        travel *= self.sharpening if self.slope < _STRAIGHT else 1.0
         most_stride = _BRITTLE_STRIDE if self.brittle else _MOST_STRIDE
+        most_stride = _GROWING_STRIDE / self.sharpening if self.undersized else most_stride
         rate = min(rate, _over(most_stride, self.stride), _over(_MOST_TRAVEL, travel))
         # The loss may sharpen on the way, so the edge is approached in stages.
         return min(rate, max(rate / 3, 1.5 * self.rate)) if self.brittle else rate

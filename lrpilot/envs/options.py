@@ -33,7 +33,7 @@ class EnvOptions(TaskOptions):
     )
     back_off: bool | None = option(
         None,
-        "quarter the rate when the loss blows up, as PilotLR does (default: with all controls)",
+        "cut the rate when the loss blows up, as PilotLR does (default: with all controls)",
     )
     max_steps: int = option(30, "decisions in an episode", up_to(100_000))
     update_freq: int | str = option(
