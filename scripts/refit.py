@@ -21,7 +21,13 @@ from lrpilot.flags import FlagParser
 from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import restore, snapshot
-from lrpilot.tasks.family.draw import HOVERING_EVERY, PRETRAINED_EVERY, TOY_EVERY, UNUSUAL_EVERY
+from lrpilot.tasks.family.draw import (
+    HOVERING_EVERY,
+    PRETRAINED_EVERY,
+    TOY_EVERY,
+    UNUSUAL_EVERY,
+    is_generative,
+)
 from main import build_model
 from scripts.supervised.imitate import REAL_COUNT, imitate
 from scripts.supervised.library import FIRST_FITTED_SEED, Family
@@ -37,6 +43,7 @@ class Refit:
     start: str = option(str(checkpoint.SHIPPED), "the controller to start from")
     tasks: int = option(200, "tasks of the family", COUNT)
     rare: int = option(60, "further tasks of sines, constants or a hovering loss", WHOLE)
+    generative: int = option(0, "further tasks that are mostly well trained already", WHOLE)
     toys: int = option(100, "further tasks of toy networks", WHOLE)
     sweeps: str = option("runs/sweeps", "where sweeps are kept; a second command reuses them")
     updates: int = option(300, "steps of the fit", COUNT)
@@ -65,6 +72,8 @@ def main() -> None:
     end = FIRST_FITTED_SEED + own.tasks
     rare = (s for s in itertools.count(end) if s % UNUSUAL_EVERY == 0 or s % HOVERING_EVERY == 0)
     seeds = [*range(FIRST_FITTED_SEED, end), *itertools.islice(rare, own.rare)]
+    delicate = (s for s in itertools.count(3 * end) if is_generative(s) and s % PRETRAINED_EVERY)
+    seeds += itertools.islice(delicate, own.generative)
     toys = (s for s in itertools.count(2 * end) if s % TOY_EVERY == 0 and s % PRETRAINED_EVERY)
     seeds += itertools.islice(toys, own.toys)
     sweeps = dict(zip(seeds, family.sweeps(seeds, start.actor), strict=True))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -176,6 +177,16 @@ def with_pilot(task: TensorTask) -> TensorTask:
     )
 
 
+def is_generative(seed: int) -> bool:
+    """Without the cost of drawing the task, most of which are well trained first."""
+    return _kind(seed, np.random.default_rng([seed, 2]).random(3)[2]) is _generative
+
+
+def _kind(seed: int, chance: float) -> Callable[..., TensorTask]:
+    usual = draw_basic if chance < 0.73 else _table if chance < 0.84 else _generative
+    return _toy if seed % TOY_EVERY == 0 else _unusual if seed % UNUSUAL_EVERY == 0 else usual
+
+
 def draw_task(seed: int, device: torch.device = _CPU, download: bool = False) -> TensorTask:
     """With `download`, one seed in PRETRAINED_EVERY fine-tunes a real pretrained network."""
     rng = np.random.default_rng([seed, 2])
@@ -183,10 +194,7 @@ def draw_task(seed: int, device: torch.device = _CPU, download: bool = False) ->
     habits["tells_passes"] = bool(np.random.default_rng([seed, 4]).random() < 0.7)
     if download and seed % PRETRAINED_EVERY == 0:
         return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
-    kinds = (draw_basic, _table, _generative)
-    kind = kinds[rng.choice(len(kinds), p=[0.73, 0.11, 0.16])]
-    kind = _toy if seed % TOY_EVERY == 0 else _unusual if seed % UNUSUAL_EVERY == 0 else kind
-    task = kind(rng, device)
+    task = _kind(seed, rng.random())(rng, device)
     if seed % UNCENTRED_EVERY == 0:
         task = _uncentred(task)
     if rng.random() < 0.12:
