@@ -17,7 +17,7 @@ from lrpilot.run.settings import Files
 def main() -> None:
     state = checkpoint.load(sys.argv[1])
     settings = state["settings"] | dataclasses.asdict(Files())
-    path = checkpoint.shipped_for("all", pilot=settings["trainee_optimizer"] == "pilot")
+    path = checkpoint.shipped_for("all", pilot=settings.get("trainee_optimizer") == "pilot")
     checkpoint.save(state | {"optimizers": [], "settings": settings}, path)
     print(f"Wrote {path}: {path.stat().st_size:,} bytes")
 
