@@ -70,7 +70,7 @@ class PilotMixin(_Trainer):
         builds = getattr(self, "optimizer", None) is None
         if self.pilot_optimizer:  # each `train` is a run of its own, whose length is told later
             if builds or innermost(self.optimizer).state:
-                options = self.pilot_options | {"total_steps": None}
+                options: Any = self.pilot_options | {"total_steps": None}
                 self.optimizer: Any = Pilot(self.model, **options)
             return self.optimizer
         super().create_optimizer(*args, **kwargs)

@@ -11,7 +11,8 @@ from lrpilot.errors import UserError
 from lrpilot.optim import constants
 from lrpilot.optim.shards import local_part
 
-Group = State = dict[str, Any]
+Group = dict[str, Any]
+State = dict[str, Any]
 
 _MOST_SHRINK = 0.2  # in one step
 

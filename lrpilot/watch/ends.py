@@ -58,7 +58,7 @@ def likely_heads(layers: list[str], modules: dict[str, nn.Module]) -> set[str]:
             following in heads
             and following.rpartition(".")[0] == parent
             and not isinstance(modules[parent], nn.Sequential)
-            and writes < reads == next_reads != next_writes
+            and writes < (reads or 0) == next_reads != next_writes
         )
         if (ends_branch and next_reads and name != layers[0]) or beside_head:
             heads.add(name)

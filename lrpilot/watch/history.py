@@ -14,7 +14,7 @@ _WHERE_RECORDED = (
 
 def named_rates(writer: GroupWriter, controls: Controls, most: float) -> dict[str, float]:
     """Of each role's fastest group, and of each other group, among those given at the start."""
-    groups, named = writer.optimizer.param_groups[: writer.built], {}
+    groups, named = writer.optimizer.param_groups[: writer.built], dict[str, float]()
     for i, (group, rate) in enumerate(zip(groups, writer.rates(controls, most), strict=False)):
         name = role_of(group) or f"group_{i}"
         named[name] = max(rate, named.get(name, 0.0))

@@ -33,8 +33,9 @@ class Ranks:
         """`group` is a process group, False for this rank alone, or None to find that out."""
         self.group = self.given = group
         self.optimizer = scheduler.optimizer
-        self.scheduler, self.layout = weakref.ref(scheduler), None
-        self.join, self.proposals = (-1, None), 0  # the latest one's serial, and our store in it
+        self.scheduler: Any = weakref.ref(scheduler)
+        self.join: tuple[int, Any] = (-1, None)  # the latest one's serial, and our store in it
+        self.layout, self.proposals = None, 0
         if group is None and _distributed():
             replicas.announce(layout := replicas.layout_of(self.optimizer))
             self.layout = layout
@@ -127,7 +128,8 @@ class Ranks:
 
     def _store_in_join(self) -> Any:
         """Its keys are this join's, and are shared with the ranks that steer the same weights."""
-        serial, models = ddp_join.current() or self.join
+        join: tuple[int, Any] = ddp_join.current() or self.join
+        serial, models = join
         if serial != self.join[0]:
             name, model = replicas.identity_of(self.optimizer, models)
             store = replicas.store_of(self.group or (model and model.process_group))

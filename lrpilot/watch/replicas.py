@@ -31,7 +31,8 @@ class Identity(NamedTuple):
 
 
 def store_of(group: Any) -> Any:
-    store = dist.distributed_c10d._get_process_group_store(group or dist.group.WORLD)
+    group = group or dist.group.WORLD
+    store = dist.distributed_c10d._get_process_group_store(group)
     return dist.PrefixStore("lrpilot", store)
 
 
