@@ -10,6 +10,7 @@ import torch
 from support import ROOT, run, settings
 
 from lrpilot import checkpoint
+from lrpilot.control.features import ALL_FEATURES
 from lrpilot.errors import UserError
 from lrpilot.run.cluster import Cluster
 from lrpilot.run.inheritance import inherited
@@ -61,7 +62,9 @@ def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features
     result = run("main.py --load --workers 1 --gpu-ids -1 --max-episodes 8", tmp_path)
     assert result.returncode == 0, result.stderr
     after = checkpoint.load(latest)
-    assert after["actor"] == {k: v for k, v in before["actor"].items() if k != "curves_at"}
+    for key in ("features", "controls"):  # with all controls, it grows to the present tables
+        assert set(before["actor"][key]) <= set(after["actor"][key])
+    assert after["actor"]["observations"] == (len(ALL_FEATURES) if version == 3 else features)
     assert after["updates"] > before["updates"]
     assert before["best_score"] * 0.999 <= checkpoint.load(best)["best_score"] < 99  # scored anew
 

@@ -133,7 +133,7 @@ def test_a_scheduler_of_the_modules_own():
 
     with pytest.raises(UserError, match="PilotCallback"):
         fit(module=each_epoch())
-    expected = Run(steps=36).run(36).rates
+    expected = Run(steps=36, steps_per_epoch=12).run(36).rates
     assert fit(PilotCallback(), module=each_epoch()).rates == expected
     with pytest.warns(UserWarning, match="replaces LinearLR"):
         module = fit(PilotCallback(), module=Module(torch.optim.lr_scheduler.LinearLR))
@@ -156,7 +156,7 @@ def test_the_rate_finder_leaves_the_run_as_it_was():
     Tuner(fitter).lr_find(module, EPOCH, num_training=15)
     module.rates.clear()
     fitter.fit(module, EPOCH)
-    assert module.rates == Run(steps=36).run(36).rates
+    assert module.rates == Run(steps=36, steps_per_epoch=12).run(36).rates
 
 
 def test_a_second_fit_plans_for_the_steps_that_are_left():
@@ -203,7 +203,9 @@ def test_an_optimizer_that_steps_its_own_scheduler_is_given_the_losses():
         def configure_optimizers(self):
             return SelfSteering(param_groups(self.net), 36)
 
-    assert fit(PilotCallback(), module=Own()).rates == Run(steps=36).run(36).rates
+    assert (
+        fit(PilotCallback(), module=Own()).rates == Run(steps=36, steps_per_epoch=12).run(36).rates
+    )
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -358,7 +360,7 @@ def test_a_time_limit_is_a_pause(tmp_path):
     assert len(module.rates) == 12
     module.trainer.callbacks.remove(timer)
     module.trainer.fit(module, EPOCH, ckpt_path="paused.ckpt")
-    assert module.rates == Run(steps=36).run(36).rates
+    assert module.rates == Run(steps=36, steps_per_epoch=12).run(36).rates
 
 
 def test_without_a_length_the_time_limit_is_the_end_until_a_resume(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
@@ -21,6 +22,8 @@ _TOWARD_START = 10.0  # pretrained weights move that much less, and lose nothing
 def gain_boost(optimizer: Optimizer) -> float:
     """Gains that are only a few numbers are constants in raw units, with their own size to go."""
     groups = innermost(optimizer).param_groups
+    if any(is_lazy(weight) for group in groups for weight in group["params"]):
+        return 1.0
     gains = [gain for group in groups if role_of(group) == "gain" for gain in group["params"]]
     matrices = [weight for group in groups for weight in group["params"] if weight.dim() > 1]
     few = gains and all(0 < gain.numel() <= _FEW for gain in gains)
