@@ -97,7 +97,9 @@ def test_replay_gives_the_outputs_that_were_acted_on(kind):
 
 def test_the_update_gets_clipped_rewards_and_the_record_the_real_ones(monkeypatch):
     args, rewards = settings(env="Pendulum-v1", rew_clip=0.01, max_episodes=1), []
-    monkeypatch.setattr("train.descend", lambda _, rollout, *rest: rewards.append(rollout.rewards))
+    monkeypatch.setitem(
+        train.__globals__, "descend", lambda _, rollout, *rest: rewards.append(rollout.rewards)
+    )
     model, reporter, records = build_model(args), Reporter(SharedProgress(args)), []
     reporter.pipe = SimpleNamespace(send=records.extend)
     train(0, args, model, build_optimizers(args, model)[0], reporter)
@@ -115,7 +117,9 @@ def test_a_time_limit_bootstraps(monkeypatch):
     assert not rollout.valid[200]
     model.critic.register_forward_hook(lambda *_: torch.arange(204.0)[:, None, None])
     targets = []
-    monkeypatch.setattr("train.descend", lambda *arguments: targets.append(arguments[-1]))
+    monkeypatch.setitem(
+        train.__globals__, "descend", lambda *arguments: targets.append(arguments[-1])
+    )
     update_on_rollout(Worker(args, model, model, None, Reporter(None), None), rollout)
     assert float(targets[0][199]) == pytest.approx(float(rollout.rewards[199]) + 0.5 * 200)
 
@@ -189,7 +193,7 @@ def test_it_learns_a_task_that_needs_memory(name, given):
 
 
 def test_negative_control_the_same_run_with_a_flipped_sign_unlearns(monkeypatch):
-    monkeypatch.setattr("train.a3c_terms", lambda p, v, a, t: a3c_terms(p, v, -a, t))
+    monkeypatch.setitem(train.__globals__, "a3c_terms", lambda p, v, a, t: a3c_terms(p, v, -a, t))
     assert learn("Choice")[0] < -0.8
 
 

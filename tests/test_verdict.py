@@ -52,7 +52,8 @@ def test_the_verdict_reaches_for_five_seeds_and_then_takes_a_quarter():
 
 def test_a_run_on_ones_own_task_ends_with_a_verdict_that_the_test_script_repeats(folder):
     task = f"--task {TASKS}:with_workers"
-    result = run(f"main.py {task} {ONE} --from-scratch --max-steps 3 --max-episodes 24", folder)
+    budget = "--max-steps 3 --max-episodes 24 --verdict-seeds 5"
+    result = run(f"main.py {task} {ONE} --from-scratch {budget}", folder)
     assert result.returncode == 0, result.stderr
     (record,) = read_records(folder, "verdict")
     assert record["trained"] < 0.9 * record["start"]
