@@ -55,11 +55,8 @@ def run(recipe, name, settings, seed, device):
 
 @functools.cache
 def _controller_key(code, path):
-    shipped = sorted(checkpoint.SHIPPED.parent.glob("*.dat"))
-    files = (
-        [Path(path)] if path else shipped if code == code_keys.OPTIMIZER else [checkpoint.SHIPPED]
-    )
-    return code_keys.digest(code_keys.of_package(code), *map(Path.read_bytes, files))
+    shipped = checkpoint.shipped_for("all", pilot=code == code_keys.OPTIMIZER)
+    return code_keys.digest(code_keys.of_package(code), Path(path or shipped).read_bytes())
 
 
 class Runs:
