@@ -20,7 +20,7 @@ from benchmarks.suite_runs import Runs, built
 from lrpilot.intervals import compare_paired
 from lrpilot.run.machine import cores
 
-_USUAL = ["pilot", "roles", "plain", "validated", "default", "prodigy", "schedule-free"]
+_USUAL = ["pilot", "roles", "default", "prodigy", "schedule-free"]
 _SLOW_STEP = 0.01  # seconds; in a quicker one Python's overhead decides
 _FIRST_GUESS = {"factor": 10.0, "decay": 1.0}
 

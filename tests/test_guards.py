@@ -62,7 +62,7 @@ def test_a_large_loss_suits_optimizers_that_are_partly_sgd(optimizer):
         ({"activation": "relu"}, 0.3),
         ({"network": "linear"}, 0.3),
         ({"activation": "relu", "depth": 2, "optimizer": "momentum"}, 0.3),
-        ({"activation": "tanh", "steps": 900, "planned": 900}, 1.5),  # it saturates at any rate
+        ({"activation": "tanh"}, 4),  # it saturates at any rate, and untrained it scores 9
     ],
 )
 def test_sgd_learns_targets_near_3e5(settings, most):
@@ -75,7 +75,7 @@ def test_sgd_learns_targets_near_3e5(settings, most):
         pytest.param(65, 0.3, id="momentum carries a long gradient on"),
         pytest.param(393, 0.3, id="RMSprop under its eps"),
         pytest.param(711, 1.1, id="a bias diverges outside the sample"),
-        pytest.param(744, 1.1, id="a loss creeps above its start"),
+        pytest.param(744, 1.0, id="a loss creeps above its start"),
         pytest.param(781, 0.7, id="four layers grow to targets of 3600"),
         pytest.param(801, 0.8, id="a leap after a blow-up"),
     ],
@@ -155,7 +155,7 @@ def test_a_sample_of_small_random_runs(tmp_path):
     sweeps.path = tmp_path / "sweeps.json"
     verdicts = [small_runs.outcome(draw(seed), "PilotLR", sweeps)[0] for seed in range(16)]
     assert "blew up" not in verdicts
-    assert verdicts.count("untrained") <= 2  # the controller is too timid for a few toys
+    assert verdicts.count("untrained") <= 1
     assert verdicts.count("learned") >= 10
 
 
