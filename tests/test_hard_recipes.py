@@ -71,5 +71,5 @@ def test_one_run_is_near_the_sweep(recipe, rate, most):
     """Pilot still misses the level on these sines, and ends at 1.45."""
     best = min(final_loss(recipe, rate * factor) for factor in (1 / 3, 1.0, 3.0))
     assert final_loss(recipe, Pilot) < most * best
-    if recipe is constant:  # PilotLR's controller has not met the other two kinds
-        assert final_loss(recipe, PilotLR) < most * best
+    if recipe is not sines:  # on which PilotLR ends at twice the best; on the constant, at 1.18
+        assert final_loss(recipe, PilotLR) < 1.3 * best
