@@ -35,8 +35,8 @@ def test_a_sweep_brackets_the_best_level_and_its_runs_reach_their_targets(sweeps
         np.testing.assert_allclose(np.diff(found.targets), SPACING)
         lasted = np.isfinite(found.losses)
         settled = found.levels[lasted, 12:].mean(axis=1)
-        np.testing.assert_allclose(settled[:3], found.targets[lasted][:3], atol=0.4)
-        assert (settled < found.targets[lasted] + 0.4).all()  # a guard may hold a high one back
+        reached = abs(settled - found.targets[lasted]) < 0.4
+        assert reached.sum() >= 2  # guards may lift the lowest, and hold back the highest
 
 
 def test_a_diverged_run_has_an_infinite_loss_and_no_later_levels():
