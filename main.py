@@ -40,8 +40,9 @@ def build_model(args: Settings, plan: Plan | None = None) -> ActorCritic:
     with trainer_modules_kept(), create_env(args.env, args) as env:
         shape, actions = env.observation_space.shape or (), env.action_space
         if plan is not None and args.env in ENV_IDS:
-            for task in env.unwrapped.batch.tasks.values():  # type: ignore[attr-defined]
-                plan.notes += task.notes
+            prepared = env.unwrapped.batch.tasks  # type: ignore[attr-defined]
+            for task in next(iter(prepared.values()), ()):
+                plan.notes += [note for note in task.notes if note not in plan.notes]
                 plan.objective = task.objective_name
                 if args.task:  # which overrules the flag
                     kind = "pilot" if task.traits.is_pilot else Settings.trainee_optimizer

@@ -30,6 +30,7 @@ from lrpilot.flags import FlagParser, as_words
 from lrpilot.launch import TRAINER_FOLDER, top_level
 from lrpilot.run.inheritance import FROM_PYTHON
 from lrpilot.run.settings import GROUPS, Settings
+from lrpilot.tasks.options import as_tuple
 from lrpilot.terminal import StatusLine
 
 _FIELDS = {f.name: f for f in dataclasses.fields(Settings)}
@@ -64,8 +65,9 @@ def fit(task: Any = None, **settings: Any) -> FitResult:
     """Train a controller, as `lrpilot train` does.
 
     Args:
-        task: a `Task`, a function that returns one, or "module:function". Without it, the
-            settings say what to train, as `dataset=` and `architecture=` do.
+        task: a `Task`, a function that returns one, or "module:function"; or a list of them, of
+            which each episode draws one. Without it, the settings say what to train, as
+            `dataset=` and `architecture=` do.
         settings: the flags of `lrpilot train --help`, such as `max_episodes=96` or `load=True`.
 
     Raises:
@@ -78,9 +80,8 @@ def fit(task: Any = None, **settings: Any) -> FitResult:
         with tempfile.TemporaryDirectory(prefix="lrpilot-") as folder:
             given = _read(settings)
             if task is not None:
-                given["task"] = (
-                    task if isinstance(task, str) else _packed(task, Path(folder, "task"))
-                )
+                each = enumerate(as_tuple(task))
+                given["task"] = tuple(_packed(one, Path(folder, f"task{i}")) for i, one in each)
             outcome = _follow(given)
     except UserError as error:
         raise UserError(_in_keywords(str(error))) from None
@@ -168,7 +169,9 @@ def _import_path() -> tuple[str, ...]:
     return tuple(str(Path(entry).absolute()) for entry in sys.path)
 
 
-def _packed(task: Any, file: Path) -> _PackedTask:
+def _packed(task: Any, file: Path) -> _PackedTask | str:
+    if isinstance(task, str):
+        return task
     try:
         with file.open("wb") as stream:
             _Pickler(stream).dump(task)

@@ -90,7 +90,7 @@ def test_the_same_rates_as_the_environment(env_id, tmp_path):
 
 def test_the_shipped_controller_is_near_the_best_of_a_sweep():
     """And so far ahead of its own starting rate, which is the negative control."""
-    task = make(max_steps=30, update_freq=8, val_size=1000).unwrapped.batch.tasks.popitem()[1]
+    task = make(max_steps=30, update_freq=8, val_size=1000).unwrapped.batch.tasks.popitem()[1][0]
 
     def final_loss(rate):
         model = task.new_model(0)

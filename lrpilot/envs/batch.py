@@ -14,13 +14,14 @@ from torch import Tensor
 from lrpilot.control.controls import Controls
 from lrpilot.control.formulations import FORMULATIONS
 from lrpilot.control.rules import Reading
+from lrpilot.envs.choosing import at_drawn_length, make_tasks, which_task
 from lrpilot.envs.episode import DirectEpisode, Episode, LevelEpisode, env_spaces
 from lrpilot.envs.options import EnvOptions, checked_options
 from lrpilot.envs.returns import RewardScale
 from lrpilot.errors import UserError
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.family.draw import draw_task, with_pilot
-from lrpilot.tasks.making import find_device, make_task
+from lrpilot.tasks.making import find_device
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.base import Trainees
 from lrpilot.trainees.graph import side_by_side
@@ -50,7 +51,9 @@ class EpisodeBatch:
         self._scales = weakref.WeakKeyDictionary[BaseTask, RewardScale]()
         self.episodes: dict[int, Episode] = {}
         self.trainee_rows: dict[int, tuple[Trainees, int]] = {}
-        self.tasks: dict[EnvOptions, BaseTask] = {}
+        self.tasks: dict[EnvOptions, list[BaseTask]] = {}
+        # By slot: the resident trainees of the tasks that it is not playing now.
+        self._parked: dict[tuple[int, BaseTask], tuple[Trainees, int]] = {}
         # The episodes of a group start alike, so what the last start cost is worth keeping.
         self._drawn: dict[tuple[int, EnvOptions], BaseTask] = {}
         self._first_readings: dict[tuple[Trainees, int], tuple[Reading, float]] = {}
@@ -59,9 +62,9 @@ class EpisodeBatch:
     def _prepare(self, options: EnvOptions) -> None:
         """Load and try the task now, so that bad settings fail where they are given."""
         if not options.family and options not in self.tasks:
-            task = make_task(options, self.device, options.max_steps, options.update_freq)
+            tasks = make_tasks(options, self.device)
             self.tasks = {key: self.tasks[key] for key in self.tasks if key in self.options}
-            self.tasks[options] = task
+            self.tasks[options] = tasks
 
     def set_task(self, indices: Iterable[int], settings: dict[str, Any]) -> None:
         for i in indices:
@@ -83,15 +86,17 @@ class EpisodeBatch:
         new: dict[tuple[BaseTask, EnvOptions], dict[int, int]] = defaultdict(dict)
         for i, seed in seeds.items():
             options = self.options[i]
-            task = self._draw(seed, options) if options.family else self.tasks[options]
-            if i in self.trainee_rows and self.trainee_rows[i][0].task is task:
-                self.trainee_rows[i][0].reset(self.trainee_rows[i][1], seed)
+            tasks = [self._draw(seed, options)] if options.family else self.tasks[options]
+            task = tasks[which_task(seed, len(tasks))]
+            if (kept := self._take_trainee(i, task, tasks)) is not None:
+                self.trainee_rows[i] = kept
+                kept[0].reset(kept[1], seed)
             else:
-                self.trainee_rows.pop(i, None)
                 new[task, options][i] = seed
             scale = self._scales.setdefault(task, RewardScale(task))
+            played = at_drawn_length(task, seed, options)
             kind = DirectEpisode if self.direct else LevelEpisode
-            self.episodes[i] = kind(self.env_id, options, task, scale, rngs[i])
+            self.episodes[i] = kind(self.env_id, options, played, scale, rngs[i])
         for (task, options), their_seeds in new.items():
             self.trainee_rows |= _make_trainees(task, options, their_seeds)
 
@@ -107,6 +112,16 @@ class EpisodeBatch:
         self._first_readings = known
         for i in seeds:
             self.episodes[i].start(*known[keys[i]])
+
+    def _take_trainee(
+        self, slot: int, task: BaseTask, among: list[BaseTask]
+    ) -> tuple[Trainees, int] | None:
+        """Empties the slot, and returns the trainee that it once had for this task, if any."""
+        last = self.trainee_rows.pop(slot, None)
+        if last is not None and (last[0].task is task or not isinstance(last[0], PlainTrainee)):
+            self._parked[slot, last[0].task] = last
+        self._parked = {k: v for k, v in self._parked.items() if k[0] != slot or k[1] in among}
+        return self._parked.pop((slot, task), None)
 
     def _draw(self, seed: int, options: EnvOptions) -> BaseTask:
         if (seed, options) not in self._drawn:
@@ -187,6 +202,7 @@ class EpisodeBatch:
     def close(self) -> None:
         for trainees, _ in self.trainee_rows.values():
             trainees.close()
+        self._parked.clear()
         for held in (self.trainee_rows, self.episodes, self._drawn, self._first_readings):
             held.clear()
 

@@ -8,7 +8,7 @@ from typing import Any
 from lrpilot.control.formulations import FORMULATIONS, PILOT
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, NOT_NEGATIVE, POSITIVE, bad_values, option, up_to
-from lrpilot.tasks.options import TaskOptions
+from lrpilot.tasks.options import WIDTH, TaskOptions
 
 DEFAULT_NOISE = 1e-5
 _STEPS = up_to(10**7)
@@ -24,6 +24,23 @@ class EnvOptions(TaskOptions):
 
     family: bool = option(
         False, "draw a new small task for every episode, in place of one data set and architecture"
+    )
+    steps_range: tuple[int, int] | None = option(
+        None,
+        "each episode draws its optimizer steps between these two, log-uniformly",
+        (
+            lambda ends: len(ends) == 2 and all(map(_STEPS[0], ends)) and ends[0] <= ends[1],
+            f"LOW and HIGH in that order, each {_STEPS[1]}",
+        ),
+        nargs="+",
+        metavar="STEPS",
+    )
+    stand_in_widths: tuple[int, ...] | None = option(
+        None,
+        "each episode draws one of these as its --width; the trainer then takes the run of "
+        "--width and --steps as its target",
+        (lambda widths: len(widths) > 0 and all(map(WIDTH[0], widths)), "each " + WIDTH[1]),
+        nargs="+",
     )
     controls: str = option(
         "level",
@@ -78,8 +95,11 @@ class EnvOptions(TaskOptions):
     )
 
     def conflicts(self, env_id: str) -> list[str]:
-        if self.task is not None and self.family:
-            return ["task and family both say what to train. Leave one out."]
+        if self.task == ():
+            return ["task is an empty list. Give at least one."]
+        says = [name for name in ("task", "family", "stand_in_widths") if getattr(self, name)]
+        if len(says) > 1:
+            return [f"{says[0]} and {says[1]} both say what to train. Leave one out."]
         if not FORMULATIONS[env_id, "level"].rule.observes_validation:
             return [f"lr_noise is not for {env_id}; leave it out."] if self.lr_noise else []
         given = {"family": self.family, "val_freq": (self.val_freq or 1) > 1}

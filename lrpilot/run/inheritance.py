@@ -17,7 +17,7 @@ from lrpilot.run.options import Learning
 from lrpilot.run.presets import HELD, preset_for
 from lrpilot.run.records import ELSEWHERE, OTHER_KEYWORDS, is_recorded, shareable, short_path
 from lrpilot.run.settings import Settings
-from lrpilot.tasks.options import CLASSIFIER_OPTIONS
+from lrpilot.tasks.options import CLASSIFIER_OPTIONS, as_tuple
 
 FROM_PYTHON = " (given to lrpilot.fit)"  # ends the stored name of a task that no file holds
 _INHERITED = {"env", *OTHER_KEYWORDS, *ENV_KEYWORDS, *vars(Learning())} - {"download"}
@@ -25,9 +25,10 @@ _INHERITED = {"env", *OTHER_KEYWORDS, *ENV_KEYWORDS, *vars(Learning())} - {"down
 _DISPLACED = {
     **dict.fromkeys(CLASSIFIER_OPTIONS, ("family",)),
     "dataset": ("family", "task", "label_column", "encoding", "columns", "drop_columns"),
-    "architecture": ("family", "task"),
-    "family": ("task", "steps"),
-    "task": ("family", "steps"),
+    "architecture": ("family", "task", "width", "stand_in_widths"),
+    "family": ("task", "steps", "stand_in_widths"),
+    "task": ("family", "steps", "stand_in_widths"),
+    "stand_in_widths": ("family", "task"),
     "update_freq": ("family", "steps"),
     "num_envs": ("group_size",),
     "num_steps": ("group_size",),
@@ -47,6 +48,8 @@ def inherited(
         if not _same(value, shareable(earlier).get(key)):
             for displaced in _DISPLACED.get(key, ()):
                 stored.pop(displaced, None)
+    if "steps" in given and not (stored | given).get("stand_in_widths"):
+        stored.pop("steps_range", None)  # with stand-ins, `steps` are the target's
     preset = preset_for(stored | given)
     had_fresh_noise = earlier.get("noise") == "fresh"  # format 3 allowed it with all controls
     if preset != preset_for(earlier) or (preset == HELD and had_fresh_noise):
@@ -75,18 +78,20 @@ def _ask_for(key: str, value: Any) -> str:
     if key == "env_kwargs":
         keys = shlex.join(f"{str(pair).partition('=')[0]}=..." for pair in value)
         return f"A checkpoint passes on no keyword that is text or secret. Add --env-kwargs {keys}"
-    if str(value).endswith(FROM_PYTHON):
-        return f"The checkpoint was trained on {value!r}. Add --task FILE:FUNCTION that returns it."
-    whole = ", with its whole path" * str(value).startswith(ELSEWHERE)
+    names = [str(name) for name in as_tuple(value)]
+    if any(name.endswith(FROM_PYTHON) for name in names):
+        return f"The checkpoint's {key} is {value!r}. Add --{key} FILE:FUNCTION that returns it."
+    whole = ", with its whole path" * any(name.startswith(ELSEWHERE) for name in names)
+    modules = ", ".join(dict.fromkeys(repr(name.rpartition(":")[0]) for name in names))
     return (
-        f"The checkpoint asks to import {str(value).rpartition(':')[0]!r}, and only you can name "
-        f"code to run. If you trust it, add --{key} {shlex.quote(str(value))}{whole}"
+        f"The checkpoint asks to import {modules}, and only you can name code to run. If you "
+        f"trust it, add --{key} {shlex.join(names)}{whole}"
     )
 
 
 def _same(given: Any, stored: Any) -> bool:
-    if isinstance(stored, str):
-        return short_path(str(given)) == stored
+    if isinstance(stored, str | tuple):
+        return [short_path(str(one)) for one in as_tuple(given)] == [*map(str, as_tuple(stored))]
     return given == stored
 
 

@@ -26,9 +26,12 @@ def opening(plan: Plan, origin: str, ranks: Sequence[int]) -> str:
     places = ", ".join("the CPU" if gpu < 0 else f"GPU {gpu}" for gpu in gpus)
     limits = [f"{args.max_episodes} episodes"] if args.max_episodes else []
     limits += [f"{args.max_time:g} s"] if args.max_time not in (None, math.inf) else []
+    length = f"An episode has {args.steps} steps (--steps). " * bool(args.steps)
+    if args.steps_range:
+        length = "An episode has {} to {} steps (--steps-range). ".format(*args.steps_range)
     return (
         f"Training on {args.env}{f' ({args.trainee})' * (args.env in ENV_IDS)}, {origin}.\n"
-        + f"An episode has {args.steps} steps (--steps). " * bool(args.steps)
+        + length
         + f"{args.workers} worker{'s' * (args.workers > 1)} on {places}, for "
         f"{' or '.join(limits) or 'as long as you like'}. Ctrl-C stops and saves."
     )
@@ -66,7 +69,7 @@ def closing(plan: Plan, result: Path | None, recommended: bool) -> str:
     args, steps = plan.args, {}
     files = {"latest": args.latest_path, "best": args.best_path}
     files |= {"log": args.log_path, "metrics": args.metrics_path}
-    if result and not callable(args.task):
+    if result and not any(map(callable, args.tasks)):
         named = to_be_named({key: getattr(args, key) for key in shareable(vars(args))})
         if pairs := named.get("env_kwargs"):
             named["env_kwargs"] = tuple(hidden(p) if is_secret(p) else p for p in pairs)

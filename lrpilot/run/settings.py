@@ -11,7 +11,7 @@ from lrpilot.fields import failed_checks
 from lrpilot.run.machine import default_gpu_ids, default_num_envs, default_workers
 from lrpilot.run.options import DEFAULT_SECONDS, Files, Invocation, Learning, OtherEnvs
 from lrpilot.run.presets import HELD, preset_for
-from lrpilot.tasks.options import CLASSIFIER_OPTIONS, TaskOptions
+from lrpilot.tasks.options import CLASSIFIER_OPTIONS, TaskOptions, as_tuple
 
 # Of an episode in a run with no flags, so that a CPU gets through enough of them.
 BARE_STEPS = 60
@@ -44,8 +44,10 @@ class Settings(Invocation, Files, Learning, EnvOptions, OtherEnvs):
 
     @property
     def trainee(self) -> str:
-        from_flags = "the task family" if self.family else f"{self.architecture} on {self.dataset}"
-        return str(self.task or from_flags)
+        if self.task or self.family:
+            return ", ".join(map(str, self.tasks)) or "the task family"
+        widths = " or ".join(map(str, self.stand_in_widths or as_tuple(self.width)))
+        return f"{self.architecture}{f' of width {widths}' * bool(widths)} on {self.dataset}"
 
     @property
     def name(self) -> str:
@@ -88,6 +90,7 @@ def for_new_run(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("controls", "all") == "all" and not args.fine_tunes:
         chosen["initial_lr"] = 1e-3  # random weights hold the level still, so start from the usual
     sized = {"max_time", "max_episodes", "family", "task", "max_steps", "update_freq"}
+    sized |= {"steps_range", "stand_in_widths"}
     if not given.keys() & {*sized, *CLASSIFIER_OPTIONS} and max(args.gpu_ids) < 0:
         chosen["steps"] = BARE_STEPS
     return chosen | given

@@ -1,6 +1,7 @@
 """What every kind of task offers to the loops that train it."""
 
 import contextlib
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -118,6 +119,12 @@ class BaseTask(ABC):
     def blaming(self, part: str) -> contextlib.AbstractContextManager[None]:
         """Where the code is the user's, its errors become one message."""
         return contextlib.nullcontext()
+
+    def lasting(self, steps: int) -> Self:
+        """The same task at another length. It shares the data, and the `traits` once measured."""
+        other = copy.copy(self)
+        vars(other).update(steps=steps, traits=self.traits)
+        return other
 
     def with_test(self) -> Self:
         """The same task, with test examples that are no part of its validation."""

@@ -40,6 +40,11 @@ def make_task(
     """The last two set the length, where neither the options nor the user's task do."""
     if options.task is None:
         return _classifier(options, device, decisions, steps_each)
+    if len(options.tasks) > 1:
+        raise UserError(
+            f"--task names {', '.join(map(str, options.tasks))}, but this command does one run. "
+            "Give one task."
+        )
     task: Any = _users_task(options.task, device)
     task = dataclasses.replace(task, steps=options.steps) if options.steps else task
     if isinstance(task, Task) and multiprocessing.parent_process() is None:
@@ -78,11 +83,12 @@ def _classifier(
     )
     if options.augment and len(data.input_shape) != 3:
         raise UserError(f"{options.dataset} holds no images to shift and flip. Leave out augment.")
-    builder = find_builder(options.architecture)
+    builder = find_builder(options.architecture, options.width)
     epoch = math.ceil(len(data.train) / options.batch_size)
     stackable = ("mlp", "lenet5") if device.type == "cuda" else ("mlp",)
+    width = f" of width {options.width}" if options.width else ""
     task = TensorTask(
-        name=f"{options.architecture} on {options.dataset}",
+        name=f"{options.architecture}{width} on {options.dataset}",
         build=functools.partial(builder, data.input_shape, data.outputs),
         data=data,
         optimizer=OptimizerSpec(options.trainee_optimizer, options.weight_decay),

@@ -6,6 +6,8 @@ from typing import Any
 
 from lrpilot.fields import COUNT, NOT_NEGATIVE, flag_name, option, up_to
 
+WIDTH = up_to(4096)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions:
@@ -13,8 +15,10 @@ class TaskOptions:
 
     task: Any = option(
         None,
-        "module:function that returns a lrpilot.Task of your own, in place of the flags below",
+        "module:function that returns a lrpilot.Task of your own, in place of the flags below; "
+        "to train and test, several, of which each episode draws one",
         type=str,
+        nargs="+",
     )
     steps: int | None = option(
         None,
@@ -47,6 +51,9 @@ class TaskOptions:
         "resnet18",
         "resnet18, resnet18-cifar, lenet5, mlp, any torchvision classifier, or module:function",
     )
+    width: int | None = option(
+        None, "first channels of a ResNet18, or hidden units of mlp (default: 64)", WIDTH
+    )
     batch_size: int = option(32, "examples in a trainee's step", up_to(65536))
     val_size: int | None = option(
         None, "validation examples (default: a fifth of the data, 1000 at most)", COUNT
@@ -58,6 +65,21 @@ class TaskOptions:
         choices=("adam", "adamw", "sgd", "pilot"),
     )
     weight_decay: float = option(0.0, "the trainee's weight decay", NOT_NEGATIVE)
+
+    def __post_init__(self) -> None:
+        """Lists become tuples, which can be hashed. A lone task stands for itself."""
+        vars(self).update({key: tuple(v) for key, v in vars(self).items() if isinstance(v, list)})
+        if isinstance(self.task, tuple) and len(self.task) == 1:
+            vars(self)["task"] = self.task[0]
+
+    @property
+    def tasks(self) -> tuple[Any, ...]:
+        return as_tuple(self.task)
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Of a setting that holds nothing, one value or several."""
+    return () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
 # Those that a task of the user's own, or the family, has no use for.
@@ -77,6 +99,8 @@ def overruled(given: dict[str, Any]) -> list[str]:
         idle.remove(flag_name("trainee_optimizer"))
         own = [flag_name(name) for name in ("weight_decay", "stack") if given.get(name)]
         unused["--trainee-optimizer pilot"] = own
+    if given.get("steps_range") and given.get("steps") and not given.get("stand_in_widths"):
+        unused["--steps-range"] = ["--steps"]
     return [
         f"Note: {flag} leaves {', '.join(rest)} unused." for flag, rest in unused.items() if rest
     ]
