@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import gc
 import sys
 import time
@@ -28,25 +27,20 @@ if TYPE_CHECKING:
 def build_model(args: Settings, plan: Plan | None = None) -> ActorCritic:
     """Making the environment once, here, also checks the task and prepares its data.
 
-    What was understood of them is noted in the `plan`.
+    What was understood of them, and of the target, is noted in the `plan`.
     """
     import torch
 
     from environment import create_env
     from lrpilot.checkpoint import names_for
+    from lrpilot.run.survey import survey
     from lrpilot.tasks.user_code import trainer_modules_kept
     from model import MODELS
 
     with trainer_modules_kept(), create_env(args.env, args) as env:
         shape, actions = env.observation_space.shape or (), env.action_space
         if plan is not None and args.env in ENV_IDS:
-            prepared = env.unwrapped.batch.tasks  # type: ignore[attr-defined]
-            for task in next(iter(prepared.values()), ()):
-                plan.notes += [note for note in task.notes if note not in plan.notes]
-                plan.objective = task.objective_name
-                if args.task:  # which overrules the flag
-                    kind = "pilot" if task.traits.is_pilot else Settings.trainee_optimizer
-                    plan.args = dataclasses.replace(plan.args, trainee_optimizer=kind)
+            survey(plan, env.unwrapped.batch)  # type: ignore[attr-defined]
     names = names_for(args.env, args.controls, plan.loaded if plan and args.load else None)
     inputs = len(names["features"]) if names else shape if len(shape) > 1 else shape[0]
     torch.manual_seed(args.seed)
@@ -100,7 +94,8 @@ def launch(given: dict[str, Any], problems: list[str], line: StatusLine | None =
             model = None if problems and (args.download or args.load) else build_model(args, plan)
         except UserError as error:
             problems.append(str(error))
-        started += time.monotonic() - preparing  # a first download or decoding is not training
+        # A first download or decoding is not training.
+        started += time.monotonic() - preparing - plan.timing_seconds
         refuse(cluster.all_problems(problems))
         assert model is not None
         optimizers = build_optimizers(args, model)

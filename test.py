@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ from environment import create_env, create_vector_env
 from lrpilot import checkpoint
 from lrpilot.control.actor import Actor
 from lrpilot.envs import ENV_IDS
+from lrpilot.envs.choosing import seeds_in_turn
 from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
 from lrpilot.envs.playing import plain_batch, play
 from lrpilot.errors import UserError, exit_on_user_error, refuse
@@ -89,7 +92,8 @@ def test(
     """Test now and then, and once more at the end. Without a `reporter`, test once."""
     setproctitle("Test Agent")
     reporter = reporter or Reporter(SharedProgress(args, phase=Phase.FINAL_TEST))
-    progress, seeds = reporter.progress, range(SELECTION_SEED, SELECTION_SEED + args.test_episodes)
+    progress = reporter.progress
+    seeds = seeds_in_turn(SELECTION_SEED, args.test_episodes, args.task_count)
     env = functools.cache(lambda: evaluation_env(args, args.test_episodes))
 
     def score(state: dict[str, Any]) -> dict[str, Any] | None:
@@ -122,7 +126,8 @@ def test(
         improved = result["reward_mean"] >= best and result.get("diverged_mean") != 1
         improved = improved and save_best(state, result["reward_mean"], args, reporter)
         counts = {key: state[key] for key in ("episodes", "updates", "steps")}
-        reporter.send("test", result | counts | {"best": improved})
+        own = {"best": improved, "test_cpu_seconds": time.process_time()}
+        reporter.send("test", result | counts | own)
         if phase == Phase.FINAL_TEST:
             env().close()
             break
@@ -180,6 +185,14 @@ def record(actor: Actor, args: Settings, seed: int, path: Path) -> None:
     write_atomically(path, imageio.v3.imwrite("<bytes>", frames, extension=path.suffix, **options))
 
 
+def checkpoint_first(words: list[str]) -> list[str]:
+    """--task would take a checkpoint that follows it for one more task."""
+    for i, (before, word) in enumerate(itertools.pairwise(words), 1):
+        if ":" in before and not before.startswith("-") and word.endswith(".dat"):
+            return [word, *words[:i], *words[i + 1 :]]
+    return words
+
+
 def main() -> None:
     parser = FlagParser(
         "Evaluate a checkpoint without noise. The environment is the one that it was trained on, "
@@ -189,11 +202,13 @@ def main() -> None:
         OtherEnvs,
     )
     parser.add_positional("checkpoint", "a .dat file that the trainer wrote")
-    given, problems = parser.read()
+    given, problems = parser.read(checkpoint_first(sys.argv[1:]))
     path = given["checkpoint"]
     own = take(Evaluation, given)
     refuse(problems + bad_values(own) + gpu_problems(own.gpu_ids))
     state = checkpoint.load(path)
+    if "width" in given:  # there is no target here for it to describe
+        state["settings"].pop("stand_in_widths", None)
     flags = {
         key: value for key, value in given.items() if key in (*ENV_KEYWORDS, *OTHER_KEYWORDS, "env")
     }

@@ -61,13 +61,15 @@ class FitResult:
         )
 
 
-def fit(task: Any = None, **settings: Any) -> FitResult:
+def fit(task: Any = None, *, target: Any = None, **settings: Any) -> FitResult:
     """Train a controller, as `lrpilot train` does.
 
     Args:
         task: a `Task`, a function that returns one, or "module:function"; or a list of them, of
             which each episode draws one. Without it, the settings say what to train, as
             `dataset=` and `architecture=` do.
+        target: the one task that you really want, in any of those forms. It is never trained on,
+            and the verdict is played on it.
         settings: the flags of `lrpilot train --help`, such as `max_episodes=96` or `load=True`.
 
     Raises:
@@ -78,10 +80,22 @@ def fit(task: Any = None, **settings: Any) -> FitResult:
     """
     try:
         with tempfile.TemporaryDirectory(prefix="lrpilot-") as folder:
-            given = _read(settings)
+            given, tasks = _read(settings), as_tuple(task)
+
+            def pack(one: Any) -> _PackedTask | str:
+                """The same object is packed alike, so that a target among the tasks is noticed."""
+                index = next((i for i, other in enumerate(tasks) if other is one), None)
+                name = "your task" if len(tasks) == 1 else f"task {(index or 0) + 1}"
+                return _packed(
+                    one, Path(folder, str(index)), "your target" if index is None else name
+                )
+
             if task is not None:
-                each = enumerate(as_tuple(task))
-                given["task"] = tuple(_packed(one, Path(folder, f"task{i}")) for i, one in each)
+                given["task"] = tuple(map(pack, tasks))
+            if isinstance(target, list | tuple):
+                raise UserError("target is a list. Give the one task that you really want.")
+            if target is not None:
+                given["target"] = pack(target)
             outcome = _follow(given)
     except UserError as error:
         raise UserError(_in_keywords(str(error))) from None
@@ -169,7 +183,7 @@ def _import_path() -> tuple[str, ...]:
     return tuple(str(Path(entry).absolute()) for entry in sys.path)
 
 
-def _packed(task: Any, file: Path) -> _PackedTask | str:
+def _packed(task: Any, file: Path, unnamed: str) -> _PackedTask | str:
     if isinstance(task, str):
         return task
     try:
@@ -181,7 +195,7 @@ def _packed(task: Any, file: Path) -> _PackedTask | str:
             "object, and returns the Task."
         ) from error
     name = getattr(task, "name", None) or getattr(task, "__name__", "<lambda>")
-    return _PackedTask("your task" if name == "<lambda>" else name, file, _import_path())
+    return _PackedTask(unnamed if name == "<lambda>" else name, file, _import_path())
 
 
 class _Bar(tqdm):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import time
 
 import numpy as np
 import torch
@@ -58,6 +59,14 @@ def overruled():
 
 def negative():
     return changed(loss=lambda model, batch: mse(model, batch) - 5)
+
+
+def stalls():
+    def batches():
+        yield from [points(8, 0)] * 20
+        time.sleep(1000)
+
+    return changed(train=batches)
 
 
 def with_workers(device):

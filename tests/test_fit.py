@@ -116,7 +116,7 @@ def test_a_task_that_cannot_travel_is_refused():
 
 def test_a_run_that_fails_raises_with_the_cause():
     def batches():
-        yield from [own_tasks.points(8, 0)] * 5
+        yield from [own_tasks.points(8, 0)] * 20
         raise KeyError("no such row")
 
     with pytest.raises(RuntimeError, match="no such row"):

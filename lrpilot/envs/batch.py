@@ -14,7 +14,7 @@ from torch import Tensor
 from lrpilot.control.controls import Controls
 from lrpilot.control.formulations import FORMULATIONS
 from lrpilot.control.rules import Reading
-from lrpilot.envs.choosing import at_drawn_length, make_tasks, which_task
+from lrpilot.envs.choosing import at_drawn_length, episode_seed, make_tasks, which_task
 from lrpilot.envs.episode import DirectEpisode, Episode, LevelEpisode, env_spaces
 from lrpilot.envs.options import EnvOptions, checked_options
 from lrpilot.envs.returns import RewardScale
@@ -80,7 +80,7 @@ class EpisodeBatch:
         self, rngs: Mapping[int, np.random.Generator], seeds: Mapping[int, int] | None = None
     ) -> None:
         """Start a new episode in the given slots. Equal generators give equal episodes."""
-        if not (seeds := seeds or {i: int(rng.integers(2**31)) for i, rng in rngs.items()}):
+        if not (seeds := seeds or {i: episode_seed(rng) for i, rng in rngs.items()}):
             return
         self._drawn = {key: task for key, task in self._drawn.items() if key[0] in seeds.values()}
         new: dict[tuple[BaseTask, EnvOptions], dict[int, int]] = defaultdict(dict)

@@ -1,6 +1,7 @@
 """The tasks that an environment draws from, and which of them a seed plays, for how long."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -39,8 +40,27 @@ def refuse_mixed_optimizers(uses_pilot: Sequence[tuple[str, bool]]) -> None:
         )
 
 
+def episode_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**31))
+
+
 def which_task(seed: int, count: int) -> int:
     return int(np.random.default_rng([seed, _WHICH]).integers(count))
+
+
+def seeds_in_turn(first: int, count: int, tasks: int) -> list[int]:
+    """Seeds for `reset`, from `first` up, that play each of so many tasks in turn."""
+    seeds = itertools.count(first)
+
+    def task_of(seed: int) -> int:
+        return which_task(episode_seed(np.random.default_rng(seed)), tasks)
+
+    return [next(seed for seed in seeds if task_of(seed) == i % tasks) for i in range(count)]
+
+
+def mean_steps(task: BaseTask, options: EnvOptions) -> float:
+    low, high = options.steps_range or (task.steps, task.steps)
+    return low if low == high else (high - low) / math.log(high / low)
 
 
 def at_drawn_length(task: BaseTask, seed: int, options: EnvOptions) -> BaseTask:

@@ -13,19 +13,25 @@ from lrpilot.run import verdict
 from lrpilot.run.children import Children
 from lrpilot.run.jobs import JobPool
 from lrpilot.run.journal import DIVERGING, Journal
+from lrpilot.run.plan import Plan
 from lrpilot.run.progress import Phase
 from lrpilot.run.settings import Settings
 
 _SLACK_SECONDS = 3.0  # to stop the workers, and to start the verdict's
+_MARGIN = 1.25  # on a run of the target, which was timed by a few steps
 # Is told the stage and when all should be over. Returns False once the run is cut short.
 Tend = Callable[[str, float | None], bool]
 
 
 class Ending:
-    def __init__(self, args: Settings, journal: Journal, start: dict[str, Any]) -> None:
+    def __init__(self, args: Settings, plan: Plan, journal: Journal, start: dict[str, Any]) -> None:
         self.args, self.journal, self.progress, self.start = args, journal, journal.progress, start
-        self.has_verdict = args.env in ENV_IDS and args.verdict_seeds != 0
-        self.judges = args.workers if args.gpu_of(None) < 0 else min(args.workers, 2)
+        self.has_verdict = args.env in ENV_IDS and 0 not in (args.verdict_seeds, args.verdict_runs)
+        self.judges, self.target, self.estimate = (
+            verdict.judges_for(args),
+            plan.target,
+            plan.estimate,
+        )
         self.verdict: dict[str, Any] = {}
 
     @property
@@ -35,19 +41,22 @@ class Ending:
             return None
         return self.args.best_path if self.journal.saved_best else self.args.latest_path
 
-    def plan(self) -> tuple[int, float]:
-        """The verdict's seeds, and the seconds that it and the final test will take."""
+    def plan(self) -> tuple[tuple[str, ...], int, float]:
+        """The verdict's entrants and seeds, and the seconds that it and the final test take."""
         args = self.args
         if args.env not in ENV_IDS or not (pace := self.progress.pace):
-            return args.verdict_seeds or verdict.FEWEST_SEEDS, 0.0
+            return *verdict.size_for(args, 0), 0.0
         alone = pace / math.sqrt(args.num_envs)  # an episode gains from company, but is not free
         by_time = self.progress.max_seconds * args.workers / alone
         if (episodes := min(by_time, self.progress.max_episodes)) == math.inf:
             episodes = self.progress.spent()["episodes"]
-        seeds = args.verdict_seeds or verdict.seeds_for(episodes)
+        entrants, seeds = verdict.size_for(args, episodes)
         tests = args.test_episodes * (1 + (args.load and self.progress.best_score is None))
-        rounds = math.ceil((3 * seeds - 2) / self.judges) if self.has_verdict else 0
-        return seeds, _SLACK_SECONDS + 1.1 * alone * (tests + rounds)
+        # The first seed's baselines play beside the final test.
+        playing = 1.1 * alone * math.ceil((len(entrants) * (seeds - 1) + 1) / self.judges)
+        if self.target and self.estimate:
+            playing = _MARGIN * self.estimate.verdict_seconds
+        return entrants, seeds, _SLACK_SECONDS + 1.1 * alone * tests + playing * self.has_verdict
 
     def hold(self, children: Children, tend: Tend) -> None:
         if self.journal.diverged == self.journal.episodes > 0:
@@ -73,23 +82,32 @@ class Ending:
             pass
 
     def _contest(self, children: Children, tend: Tend) -> None:
-        args, (seeds, seconds), now = self.args, self.plan(), time.monotonic()
+        args, (entrants, seeds, seconds), now = self.args, self.plan(), time.monotonic()
         limit = now + self.progress.max_seconds - self.progress.spent()["seconds"] - 1
         with JobPool(self.judges) as pool:
-            contest = verdict.Contest(args, pool, checkpoint.actor_of(self.start), seeds)
+            contest = verdict.Contest(args, pool, checkpoint.actor_of(self.start), entrants, seeds)
             self._final_test(children, tend, end := now + seconds - _SLACK_SECONDS)
             if not tend("verdict", end):
                 return
             assert self.result is not None
             contest.enter_trained(checkpoint.actor_of(checkpoint.load(self.result)))
             while pool.pending:
-                if not tend(f"verdict, {len(contest.results)} of {3 * seeds} episodes", end):
+                if not tend(
+                    f"verdict, {len(contest.results)} of {len(entrants) * seeds} runs", end
+                ):
                     return
                 contest.collect(0)
-                late = time.monotonic() > limit and not args.verdict_seeds
-                if late and len(contest.whole_seeds) >= 2:
+                enough = len(contest.whole_seeds) >= 2 and not args.verdict_seeds
+                if time.monotonic() > limit and (enough or self.target):  # a target may take hours
                     break
-        self._conclude(contest.record())
+        if not contest.whole_seeds:
+            message = "No verdict: --max-time ran out before the target's first seed. Give it more."
+            self._conclude(verdict.no_result("unfinished", message))
+            return
+        record = contest.record(self.target, self.progress.spent()["cpu_seconds"])
+        if self.target and record["seeds"] < seeds:
+            record["message"] += f" --max-time ran out after {record['seeds']} of {seeds} seeds."
+        self._conclude(record)
 
     def _conclude(self, record: dict[str, Any]) -> None:
         self.verdict = record

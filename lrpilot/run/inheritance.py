@@ -26,8 +26,8 @@ _DISPLACED = {
     **dict.fromkeys(CLASSIFIER_OPTIONS, ("family",)),
     "dataset": ("family", "task", "label_column", "encoding", "columns", "drop_columns"),
     "architecture": ("family", "task", "width", "stand_in_widths"),
-    "family": ("task", "steps", "stand_in_widths"),
-    "task": ("family", "steps", "stand_in_widths"),
+    "family": ("task", "steps", "steps_range", "stand_in_widths"),
+    "task": ("family", "steps", "steps_range", "stand_in_widths"),
     "stand_in_widths": ("family", "task"),
     "update_freq": ("family", "steps"),
     "num_envs": ("group_size",),
@@ -80,7 +80,7 @@ def _ask_for(key: str, value: Any) -> str:
         return f"A checkpoint passes on no keyword that is text or secret. Add --env-kwargs {keys}"
     names = [str(name) for name in as_tuple(value)]
     if any(name.endswith(FROM_PYTHON) for name in names):
-        return f"The checkpoint's {key} is {value!r}. Add --{key} FILE:FUNCTION that returns it."
+        return f"The checkpoint was trained on {value!r}. Add --task FILE:FUNCTION that returns it."
     whole = ", with its whole path" * any(name.startswith(ELSEWHERE) for name in names)
     modules = ", ".join(dict.fromkeys(repr(name.rpartition(":")[0]) for name in names))
     return (

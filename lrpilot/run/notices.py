@@ -12,7 +12,9 @@ from lrpilot.envs import ENV_IDS
 from lrpilot.fields import flag_name
 from lrpilot.flags import as_words
 from lrpilot.launch import TRAINER_FOLDER
+from lrpilot.run.cost import LONG_SECONDS
 from lrpilot.run.inheritance import to_be_named
+from lrpilot.run.options import FEWEST_EPISODES
 from lrpilot.run.plan import Plan
 from lrpilot.run.records import hidden, is_secret, shareable
 
@@ -26,14 +28,21 @@ def opening(plan: Plan, origin: str, ranks: Sequence[int]) -> str:
     places = ", ".join("the CPU" if gpu < 0 else f"GPU {gpu}" for gpu in gpus)
     limits = [f"{args.max_episodes} episodes"] if args.max_episodes else []
     limits += [f"{args.max_time:g} s"] if args.max_time not in (None, math.inf) else []
+    if runs := args.target_runs:
+        least = f" (at least {FEWEST_EPISODES} episodes)" * (not args.max_target_runs)
+        limits.append(f"the CPU time of {runs:g} run{'s' * (runs != 1)} of the target{least}")
+    cost = ""
+    if plan.estimate and (plan.target or plan.estimate.seconds >= LONG_SECONDS):
+        cost = "\n" + plan.estimate.message(args)
     length = f"An episode has {args.steps} steps (--steps). " * bool(args.steps)
     if args.steps_range:
         length = "An episode has {} to {} steps (--steps-range). ".format(*args.steps_range)
     return (
         f"Training on {args.env}{f' ({args.trainee})' * (args.env in ENV_IDS)}, {origin}.\n"
+        + f"The target is {plan.target}.\n" * bool(plan.target)
         + length
         + f"{args.workers} worker{'s' * (args.workers > 1)} on {places}, for "
-        f"{' or '.join(limits) or 'as long as you like'}. Ctrl-C stops and saves."
+        f"{' or '.join(limits) or 'as long as you like'}. Ctrl-C stops and saves.{cost}"
     )
 
 

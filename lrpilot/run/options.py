@@ -9,6 +9,8 @@ from lrpilot.envs import PILOT
 from lrpilot.fields import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, SECONDS, WHOLE, option, up_to
 
 DEFAULT_SECONDS = 290.0
+# With a target: the training's budget where none is given, and the verdict's.
+TARGET_RUNS, FEWEST_EPISODES, VERDICT_RUNS = 3.0, 32, 6
 EXPLORED = tuple({part: None for control in CONTROLS.values() for part in control.noise})
 HIDDEN = "<hidden>"  # in a record, for a value of --env-kwargs
 _SWITCH: dict[str, Any] = {"action": "store_true"}
@@ -19,6 +21,12 @@ class Invocation:
     """Processes and budgets (budgets count from the start of this command)"""
 
     env: str = option(PILOT, "a Gymnasium id, or module:id for one of your own")
+    target: Any = option(
+        None,
+        "module:function that returns the lrpilot.Task that you really want. It is never trained "
+        "on, and the verdict is played on it",
+        type=str,
+    )
     workers: int = option(
         None, "training processes (default: as many as fit the machine)", up_to(512)
     )
@@ -30,10 +38,16 @@ class Invocation:
     max_time: float | None = option(
         None,
         "seconds for the run with its verdict, or inf "
-        f"(default: {DEFAULT_SECONDS:.0f} if no budget is given)",
+        f"(default: {DEFAULT_SECONDS:.0f} if there is neither a budget nor a target)",
         SECONDS,
     )
     max_episodes: int | None = option(None, "episodes to train (default: no limit)", COUNT)
+    max_target_runs: float | None = option(
+        None,
+        "train for the CPU seconds of this many runs of the target (default: if no budget is "
+        f"given, {TARGET_RUNS:g}, but at least {FEWEST_EPISODES} episodes)",
+        POSITIVE,
+    )
     target_score: float | None = option(
         None, "stop at this test score (default: never)", (math.isfinite, "a finite number")
     )
@@ -46,6 +60,12 @@ class Invocation:
             lambda value: value == 0 or (up_to(10_000)[0](value) and value > 1),
             "0, or from 2 to 10000",
         ),
+    )
+    verdict_runs: int | None = option(
+        None,
+        "in place of --verdict-seeds: runs that the verdict may spend, on the trained controller "
+        f"and its start alone; 0 is none (default: {VERDICT_RUNS} with a target)",
+        (lambda value: value in range(0, 20_001, 2), "an even number from 0 to 20000"),
     )
     sync_interval: float = option(0.25, "seconds between merges, under torchrun", POSITIVE)
 

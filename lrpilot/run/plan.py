@@ -12,6 +12,7 @@ from lrpilot.fields import flag_name
 from lrpilot.files import claim_folder
 from lrpilot.loggers import missing_extras
 from lrpilot.run.cluster import Cluster
+from lrpilot.run.cost import Estimate
 from lrpilot.run.inheritance import inherited
 from lrpilot.run.machine import gpu_problems
 from lrpilot.run.settings import Settings, for_new_run, resolve
@@ -27,6 +28,7 @@ _SAME_EVERYWHERE = (
     "load",
     "max_time",
     "max_episodes",
+    "max_target_runs",
 )
 
 
@@ -41,11 +43,15 @@ class Plan:
     finished: bool = False  # before that restart, so there is nothing to do
     notes: list[str] = field(default_factory=list)  # to be shown at the start
     objective: str = "loss"  # the task's, by name
+    target: str | None = None  # in words
+    machines: int = 1
+    estimate: Estimate | None = None
+    timing_seconds: float = 0.0  # that the estimate took
 
 
 def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack) -> Plan:
     """The folders' locks are put on `held`."""
-    plan = Plan(resolve(given)[0], given, notes=overruled(given))
+    plan = Plan(resolve(given)[0], given, notes=overruled(given), machines=cluster.size)
     _find_checkpoint(plan, cluster)
     if plan.finished:
         return plan
@@ -55,6 +61,7 @@ def plan_run(given: dict[str, Any], cluster: Cluster, held: contextlib.ExitStack
             given |= {"from_scratch": False, "overwrite": False}
         if plan.loaded is not None and given.get("load"):
             plan.problems += _misfits(plan.loaded["settings"], given)
+            plan.notes += _dropped_target(plan.loaded["settings"], given)
             source = plan.args.latest_path if plan.restarted else plan.args.load_path
             given = inherited(plan.loaded, given, source) | given
         elif not given.get("load"):
@@ -155,6 +162,13 @@ def _misfits(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
         for key in ("model", "hidden_size", "optimizer", "controls")
         if key in given and given[key] not in (stored.get(key), "all")  # a level can gain the rest
     ]
+
+
+def _dropped_target(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """A stored file never chooses code, and training can go on without its target."""
+    if not stored.get("target") or given.get("target"):
+        return []
+    return [f"Note: the verdict leaves out the target {stored['target']!r}. For it, add --target."]
 
 
 def _claim_folders(args: Settings, held: contextlib.ExitStack, create: bool) -> None:

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from lrpilot.run.options import FEWEST_EPISODES
 from lrpilot.run.settings import Settings
 
-COUNTS = ("episodes", "updates", "steps", "dropped")
+COUNTS = ("episodes", "updates", "steps", "dropped", "cpu_seconds")  # the last are the workers'
+_CPU = COUNTS.index("cpu_seconds")
 _PHASE, _BEST, _RESERVE = range(3)
 _FLUSH_SECONDS = 0.5
 
@@ -34,6 +36,7 @@ class SharedProgress:
         self.began, self.workers = began or time.monotonic(), args.workers
         self.max_seconds = args.max_time or math.inf
         self.max_episodes = args.max_episodes or math.inf
+        self.max_cpu_seconds, self.fewest_episodes, self.first_cpu_seconds = math.inf, 0, 0.0
         self.first_episode, self.first_update, self.earlier_seconds = 0, 0, 0.0
         self.memory = torch.zeros(args.workers + 2, len(COUNTS) + 3).double().share_memory_()
         self.__setstate__({})
@@ -51,17 +54,24 @@ class SharedProgress:
         # episodes that it is in, and the seconds that those take.
         self.beats, self.under_way, self.paces = rows[:, len(COUNTS) :].T
 
+    def limit_cpu(self, args: Settings, run_cpu_seconds: float) -> None:
+        """Before any child starts: turn a budget in runs of the target into CPU seconds."""
+        self.max_cpu_seconds = (args.target_runs or math.inf) * run_cpu_seconds
+        self.fewest_episodes = 0 if args.max_target_runs else FEWEST_EPISODES
+
     def resume(self, state: dict[str, Any], same_budget: bool) -> None:
         """Before any child starts: go on from a checkpoint's counts, and maybe from its budget."""
         self.counts[0] = [state.get(name, 0) for name in COUNTS]
         spent = state["spent"] if same_budget else {"episodes": 0, "seconds": 0.0}
         self.first_episode = state["episodes"] - spent["episodes"]
         self.first_update = state["updates"]
+        self.first_cpu_seconds = state.get("cpu_seconds", 0) - spent.get("cpu_seconds", 0)
         self.began -= spent["seconds"]
         self.earlier_seconds = state.get("seconds", 0.0) - spent["seconds"]
 
-    def totals(self) -> dict[str, int]:
-        return dict(zip(COUNTS, map(int, self.counts.sum(axis=0)), strict=True))
+    def totals(self) -> dict[str, Any]:
+        *counts, cpu = self.counts.sum(axis=0).tolist()
+        return dict(zip(COUNTS, [*map(int, counts), round(cpu, 3)], strict=True))
 
     @property
     def has_learned(self) -> bool:
@@ -71,7 +81,8 @@ class SharedProgress:
     def spent(self) -> dict[str, Any]:
         """What counts against the budgets."""
         episodes = int(self.counts[:, 0].sum()) - self.first_episode
-        return {"episodes": episodes, "seconds": time.monotonic() - self.began}
+        cpu = float(self.counts[:, _CPU].sum()) - self.first_cpu_seconds
+        return {"episodes": episodes, "seconds": time.monotonic() - self.began, "cpu_seconds": cpu}
 
     @property
     def seconds(self) -> float:
@@ -90,7 +101,14 @@ class SharedProgress:
 
     def _used(self, reserve: float) -> float:
         spent, seconds = self.spent(), max(self.max_seconds - float(reserve), 1e-9)
-        return min(1.0, max(spent["episodes"] / self.max_episodes, spent["seconds"] / seconds))
+        shares = spent["episodes"] / self.max_episodes, spent["seconds"] / seconds
+        return min(1.0, max(*shares, self._cpu_used(spent)))
+
+    def _cpu_used(self, spent: dict[str, Any]) -> float:
+        share = spent["cpu_seconds"] / self.max_cpu_seconds
+        return (
+            min(share, spent["episodes"] / self.fewest_episodes) if self.fewest_episodes else share
+        )
 
     def reserve(self, seconds: float) -> None:
         """Keep this much of the time budget for what follows the training."""
@@ -109,6 +127,8 @@ class SharedProgress:
         if self.pace:
             rounds = (self.max_episodes - spent["episodes"]) / at_once - self.under_way[:-1].sum()
             left = min(left, rounds * self.pace / self.workers)
+        if (used := self._cpu_used(spent)) > 0.05:
+            left = min(left, spent["seconds"] * (1 / used - 1))
         return max(float(left), 0.0) if math.isfinite(left) else None
 
     @property
@@ -143,13 +163,16 @@ class Reporter:
         self.metrics: dict[str, list[float]] = defaultdict(list)
         self.flushed, self.drops = time.monotonic(), 0
         self.began: float | None = None  # when its first decision had been made
-        self.played = self.share = 0.0
+        self.played = self.share = self.cpu_seconds = 0.0
 
     def beat(self) -> Phase:
         """Show that this process is alive, and learn what is wanted of it."""
         now, beats = time.monotonic(), self.progress.beats
         # Until the first decision, the parent's allowance for starting stands.
         beats[self.slot] = max(now, beats[self.slot]) if self.began is None else now
+        if self.rank is not None:
+            earlier, self.cpu_seconds = self.cpu_seconds, time.process_time()
+            self.count("cpu_seconds", self.cpu_seconds - earlier)
         if (self.outbox or self.metrics) and now - self.flushed > _FLUSH_SECONDS:
             self.flush()
         return self.progress.phase
@@ -168,7 +191,7 @@ class Reporter:
     def keep_training(self) -> bool:
         return self.beat() == Phase.RUN and not self.progress.exhausted
 
-    def count(self, name: str, amount: int = 1) -> None:
+    def count(self, name: str, amount: float = 1) -> None:
         self.progress.counts[1 + self.slot, COUNTS.index(name)] += amount
 
     def episode(self, record: dict[str, float]) -> None:
@@ -199,7 +222,8 @@ class Reporter:
     def flush(self) -> None:
         if self.metrics:
             means = {name: sum(values) / len(values) for name, values in self.metrics.items()}
-            self.outbox.append(self.progress.stamp("update", {"rank": self.rank, **means}))
+            own = {"rank": self.rank, "count": max(map(len, self.metrics.values()))}
+            self.outbox.append(self.progress.stamp("update", own | means))
         if self.pipe is not None and self.outbox:
             self.pipe.send(self.outbox)
         self.outbox, self.flushed = [], time.monotonic()

@@ -63,8 +63,9 @@ def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("algo") != "ppo":
         unused |= {"ppo_epochs", "minibatches", "clip_coef"}
     kept = {key: value for key, value in settings.items() if key not in unused}
-    if names := tuple(short_path(str(task)) for task in as_tuple(kept.get("task"))):
-        kept["task"] = names if len(names) > 1 else names[0]
+    for key in ("task", "target"):
+        if names := tuple(short_path(str(task)) for task in as_tuple(kept.get(key))):
+            kept[key] = names if len(names) > 1 else names[0]
     if pairs := kept.get("env_kwargs"):
         kept["env_kwargs"] = tuple(p if is_recorded(p) else hidden(p) for p in map(str, pairs))
     return {key: short_path(v) if isinstance(v, str) else v for key, v in kept.items()}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -60,6 +59,8 @@ class Run:
         self.model, self.optimizers, self.cluster = model, optimizers, cluster
         self.progress = SharedProgress(args, started)
         self.plan, self.origin = plan, load_start(plan, model, optimizers, self.progress)
+        if plan.estimate is not None:
+            self.progress.limit_cpu(args, plan.estimate.run_cpu_seconds)
         if not plan.restarted:
             self._drop_spare()
         self.first_rank = sum(cluster.gather(args.workers)[: cluster.rank])
@@ -71,7 +72,7 @@ class Run:
         if cluster.leads:
             plan.notes += take_over_files(args, start, self.progress)
         self.journal = Journal(plan, self.progress, line, cluster.leads)
-        self.ending = Ending(args, self.journal, start)
+        self.ending = Ending(args, plan, self.journal, start)
         threads = threads_each(args.workers) if args.env in ENV_IDS else 1
         self.children = Children(self.progress, threads, args.max_restarts, args.hang_timeout)
         self.signal: signal.Signals | None = None
@@ -95,7 +96,7 @@ class Run:
                 if time.monotonic() - self.saved_at > self.args.save_interval:
                     self._save()
             self._stop_workers()
-            endless = self.args.max_time == math.inf and not self.args.max_episodes
+            endless = self.args.endless
             if self.signal == signal.SIGINT and endless and self.ending.has_verdict:
                 self.signal = None  # that is how such a run is meant to end
             # Marked at once: whatever befalls the verdict, torchrun must not start the run again.
@@ -135,6 +136,8 @@ class Run:
         self.journal.say("\n".join([*self.plan.notes, opening]))
         start = {"resumed": args.load, "version": __version__, "controller": self.origin}
         start |= {"trainee": args.trainee} if args.env in ENV_IDS else {}
+        start |= {"target": self.plan.target} if self.plan.target else {}
+        start |= {"estimate": vars(self.plan.estimate)} if self.plan.estimate else {}
         self.journal.record("start", **start, settings=shareable(vars(args)))
         for slot, rank in enumerate(ranks):
             arguments = (rank, args, self.model, self.optimizers[slot % len(self.optimizers)])
@@ -175,7 +178,7 @@ class Run:
         self.journal.write(records)
         left = None if end is None or end < time.monotonic() else end - time.monotonic()
         if stage is None:
-            closing = self.ending.plan()[1]
+            closing = self.ending.plan()[-1]
             self.progress.reserve(closing * self.progress.has_learned)
             left = self.progress.training_left(self.args.num_envs)
             left = None if left is None else left + closing * self.progress.has_learned
@@ -225,6 +228,7 @@ class Run:
             f"{totals['episodes']} episodes and {totals['updates']} updates{dropped} in "
             f"{clock(self.progress.seconds)}."
         )
+        self.journal.record("end")
         if self.cluster.size > 1:
             say(f"Machine {self.cluster.rank} ends with weights {digest(self.model)}.")
         if not (self.cluster.leads and saved):

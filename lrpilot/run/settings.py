@@ -1,6 +1,7 @@
 """From the flags that were given to the complete settings of a run."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,15 @@ from lrpilot.envs import ENV_IDS, PILOT
 from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
 from lrpilot.fields import failed_checks
 from lrpilot.run.machine import default_gpu_ids, default_num_envs, default_workers
-from lrpilot.run.options import DEFAULT_SECONDS, Files, Invocation, Learning, OtherEnvs
+from lrpilot.run.options import (
+    DEFAULT_SECONDS,
+    TARGET_RUNS,
+    VERDICT_RUNS,
+    Files,
+    Invocation,
+    Learning,
+    OtherEnvs,
+)
 from lrpilot.run.presets import HELD, preset_for
 from lrpilot.tasks.options import CLASSIFIER_OPTIONS, TaskOptions, as_tuple
 
@@ -48,6 +57,31 @@ class Settings(Invocation, Files, Learning, EnvOptions, OtherEnvs):
             return ", ".join(map(str, self.tasks)) or "the task family"
         widths = " or ".join(map(str, self.stand_in_widths or as_tuple(self.width)))
         return f"{self.architecture}{f' of width {widths}' * bool(widths)} on {self.dataset}"
+
+    @property
+    def task_count(self) -> int:
+        return len(self.tasks or self.stand_in_widths or ()) or 1
+
+    @property
+    def has_target(self) -> bool:
+        return self.env in ENV_IDS and bool(self.target or self.stand_in_widths)
+
+    @property
+    def on_target(self) -> "Settings":
+        """The same, with the target as the only task. A `target` keeps its own length."""
+        own = {"task": self.target, "steps": None} if self.target else {}
+        alone: dict[str, Any] = dict.fromkeys(("target", "stand_in_widths", "steps_range"))
+        return dataclasses.replace(self, family=False, **alone | own)
+
+    @property
+    def target_runs(self) -> float | None:
+        """The training's budget, in runs of the target."""
+        by_default = self.has_target and not (self.max_time or self.max_episodes)
+        return self.max_target_runs or (TARGET_RUNS if by_default else None)
+
+    @property
+    def endless(self) -> bool:
+        return self.max_time == math.inf and not (self.max_episodes or self.max_target_runs)
 
     @property
     def name(self) -> str:
@@ -90,7 +124,7 @@ def for_new_run(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("controls", "all") == "all" and not args.fine_tunes:
         chosen["initial_lr"] = 1e-3  # random weights hold the level still, so start from the usual
     sized = {"max_time", "max_episodes", "family", "task", "max_steps", "update_freq"}
-    sized |= {"steps_range", "stand_in_widths"}
+    sized |= {"steps_range", "stand_in_widths", "target"}
     if not given.keys() & {*sized, *CLASSIFIER_OPTIONS} and max(args.gpu_ids) < 0:
         chosen["steps"] = BARE_STEPS
     return chosen | given
@@ -120,10 +154,12 @@ def _defaults(args: Settings) -> dict[str, Any]:
         )
         chosen["group_size"] = count if count > 1 else preset.group_size
     trainee_tests = 32 if args.family else 8 if args.architecture == "mlp" and not args.task else 2
+    trainee_tests = math.ceil(trainee_tests / args.task_count) * args.task_count
     return chosen | {
         "gpu_ids": gpu_ids,
         "workers": default_workers(gpu_ids),
-        "max_time": None if args.max_episodes else DEFAULT_SECONDS,
+        "max_time": None if args.max_episodes or args.has_target else DEFAULT_SECONDS,
+        "verdict_runs": VERDICT_RUNS if args.has_target and args.verdict_seeds is None else None,
         "test_interval": None if ours else 5.0,
         "test_episodes": trainee_tests if ours else 20,
     }
@@ -140,8 +176,19 @@ def _conflicts(args: Settings) -> list[str]:
         problems.append(f"--group-size is only for {PILOT}; leave it out.")
     elif args.group_size > 1 and args.group_size % args.num_envs:
         problems.append(f"--group-size is {args.group_size}; it must be a multiple of --num-envs.")
-    if args.env not in ENV_IDS and (args.task or args.controls == "all"):
-        problems.append(f"--task and --controls are not for --env {args.env}; leave them out.")
+    if args.env not in ENV_IDS and (args.task or args.target or args.controls == "all"):
+        problems.append(
+            f"--task, --target and --controls are not for --env {args.env}; leave them out."
+        )
+    if args.max_target_runs and not args.has_target:
+        problems.append("--max-target-runs needs a target. Give --target or --stand-in-widths.")
+    if args.verdict_runs is not None and args.verdict_seeds is not None:
+        problems.append("--verdict-runs and --verdict-seeds both size the verdict. Leave one out.")
+    if args.target and args.target in args.tasks and not (args.steps or args.steps_range):
+        problems.append(
+            f"--target {args.target} is also a --task, and a target is never trained on. Leave "
+            "out one of them, or shorten the task by --steps-range."
+        )
     if args.env in ENV_IDS and (
         args.env_kwargs or args.max_episode_length or args.stack_frames > 1
     ):
@@ -152,6 +199,6 @@ def _conflicts(args: Settings) -> list[str]:
     asks_for_pilot = args.trainee_optimizer == "pilot" and not args.task
     if asks_for_pilot and args.env != PILOT:
         problems.append(f"--trainee-optimizer pilot is only for {PILOT}; leave out --env.")
-    if args.anneal_lr and not args.max_episodes and args.max_time == float("inf"):
+    if args.anneal_lr and args.endless:
         problems.append("--anneal-lr needs an end; give --max-episodes or a finite --max-time.")
     return problems

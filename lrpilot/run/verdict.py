@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import pickle
 import statistics
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lrpilot.control.actor import Actor
 from lrpilot.envs.batch import EpisodeBatch
+from lrpilot.envs.choosing import seeds_in_turn
 from lrpilot.envs.playing import plain_batch, play
 from lrpilot.intervals import Scores, compare_paired, digits_for
 from lrpilot.run.jobs import JobPool
@@ -30,28 +32,51 @@ def seeds_for(episodes: float) -> int:
     return int(min(wanted, MOST_SEEDS))
 
 
+def size_for(args: Settings, episodes: float) -> tuple[tuple[str, ...], int]:
+    """The entrants and the seeds.
+
+    Where runs are counted, the untuned default stays out: six runs then give three pairs, whose
+    interval is a third as wide as that of two.
+    """
+    if args.verdict_runs is not None:
+        return ENTRANTS[:2], args.verdict_runs // 2
+    return ENTRANTS, seeds_for(episodes) if args.verdict_seeds is None else args.verdict_seeds
+
+
+def judges_for(args: Settings) -> int:
+    """The processes that play."""
+    return args.workers if args.gpu_of(None) < 0 else min(args.workers, 2)
+
+
 @functools.cache
-def _batch(args: Settings, plain: bool) -> EpisodeBatch:
+def batch_for(args: Settings, plain: bool) -> EpisodeBatch:
     device, keywords = use_device(args.gpu_of(None)), env_keywords(args.env, args)
     return plain_batch(device, args) if plain else EpisodeBatch(args.env, 1, device, keywords)
 
 
 def _episode(args: Settings, actor: bytes, seed: int) -> dict[str, Any]:
-    controller = pickle.loads(actor)
-    return play(_batch(args, controller is None), seed, controller)
+    began, controller = time.process_time(), pickle.loads(actor)
+    batch = batch_for(args, controller is None)
+    loaded = time.process_time()
+    played = play(batch, seed, controller)
+    return played | {"cpu_seconds": time.process_time() - loaded, "loading": loaded - began}
 
 
 class Contest:
     """The baselines of the first seed begin while the trained one is still being chosen."""
 
-    def __init__(self, args: Settings, pool: JobPool, start: Actor, seeds: int) -> None:
-        self.args, self.pool, self.seeds = args, pool, range(FIRST_SEED, FIRST_SEED + seeds)
-        self.actors = {"start": pickle.dumps(start), "default": pickle.dumps(None)}
+    def __init__(
+        self, args: Settings, pool: JobPool, start: Actor, entrants: Sequence[str], seeds: int
+    ) -> None:
+        self.args, self.pool = args.on_target if args.has_target else args, pool
+        self.entrants, self.seeds = entrants, seeds_in_turn(FIRST_SEED, seeds, self.args.task_count)
+        baselines = {"start": start, "default": None}
+        self.actors = {name: pickle.dumps(baselines[name]) for name in entrants[1:]}
         self.results: dict[tuple[str, int], dict[str, Any]] = {}
         self.entered: set[tuple[str, int]] = set()
         self._enter(self.seeds[:1])
 
-    def _enter(self, seeds: range) -> None:
+    def _enter(self, seeds: Sequence[int]) -> None:
         for key in ((name, seed) for seed in seeds for name in self.actors):
             if key not in self.entered:
                 self.entered.add(key)
@@ -67,17 +92,33 @@ class Contest:
 
     @property
     def whole_seeds(self) -> list[int]:
-        return [s for s in self.seeds if all((name, s) in self.results for name in ENTRANTS)]
+        return [s for s in self.seeds if all((name, s) in self.results for name in self.entrants)]
 
-    def record(self) -> dict[str, Any]:
-        plays = {name: [self.results[name, seed] for seed in self.whole_seeds] for name in ENTRANTS}
+    def record(self, target: str | None, training_cpu_seconds: float) -> dict[str, Any]:
+        seeds = self.whole_seeds
+        plays = {name: [self.results[name, seed] for seed in seeds] for name in self.entrants}
 
         def each(key: str) -> dict[str, list[Any]]:
-            return {name: [played[key] for played in plays[name]] for name in ENTRANTS}
+            return {name: [played[key] for played in plays[name]] for name in plays}
 
-        first, curves = plays["trained"][0], {name: plays[name][0]["curve"] for name in ENTRANTS}
-        record = judged(each("objective"), first["objective_name"], first["maximize"])
-        return record | {"losses": each("loss"), "curves": curves}
+        first, curves = plays["trained"][0], {name: plays[name][0]["curve"] for name in plays}
+        record = judged(each("objective"), first["objective_name"], first["maximize"], target)
+        record |= {"losses": each("loss"), "curves": curves} | self._cost(training_cpu_seconds)
+        if target is not None:
+            record["message"] += _COST.format(**record)
+        return dict.fromkeys(("default", "against_default")) | record
+
+    def _cost(self, training: float) -> dict[str, float]:
+        runs = list(self.results.values())
+        whole = [run for run in runs if run["loss"] is not None] or runs  # one that diverges stops
+        each = statistics.fmean(run["cpu_seconds"] for run in whole)
+        return {
+            "verdict_runs": len(runs),
+            "verdict_cpu_seconds": sum(run["cpu_seconds"] + run["loading"] for run in runs),
+            "run_cpu_seconds": each,
+            "training_runs": training / each,
+            "training_cpu_seconds": training,
+        }
 
 
 _WORDS = {
@@ -92,6 +133,10 @@ _WORDS = {
         "unclear": "It is not clearly apart from the untuned default schedule.",
     },
 }
+_COST = (
+    "\nThe verdict took {verdict_runs} runs of the target, {verdict_cpu_seconds:,.1f} CPU seconds. "
+    "Training took {training_cpu_seconds:,.1f}, as much as {training_runs:,.1f} runs."
+)
 _SAME_RUN = (
     "Every seed gave the same result, so these are the figures of one run, with no interval. For "
     "a verdict, let the seed choose the task's first weights or the order of its data."
@@ -99,7 +144,10 @@ _SAME_RUN = (
 
 
 def judged(
-    scores: Mapping[str, Scores], objective: str = "loss", maximize: bool = False
+    scores: Mapping[str, Scores],
+    objective: str = "loss",
+    maximize: bool = False,
+    target: str | None = None,
 ) -> dict[str, Any]:
     """The first entrant is "trained". The second, its start if that played, decides the outcome."""
     ours, rivals = scores["trained"], [name for name in ENTRANTS[1:] if name in scores]
@@ -108,8 +156,8 @@ def judged(
     means = {name: statistics.fmean(values) for name, values in finished.items() if values}
     digits = digits_for(list(means.values()), 4)
     lines = [
-        f"Verdict: final validation {objective}{' (higher is better)' * maximize} on {len(ours)} "
-        "fresh, paired seeds (95% intervals)"
+        f"Verdict{f' on the target ({target})' if target else ''}: final validation {objective}"
+        f"{' (higher is better)' * maximize} on {len(ours)} fresh, paired seeds (95% intervals)"
     ]
     for name, values in finished.items():
         parts = [f"{means[name]:<{digits + 2}.{digits}g}"] if values else []
@@ -127,6 +175,7 @@ def judged(
         **{name: means[name] if len(v) == len(ours) else None for name, v in finished.items()},
         **{f"against_{name}": dataclasses.asdict(result) for name, result in results.items()},
         "outcome": results[rivals[0]].outcome,
+        "target": target,
         "seeds": len(ours),
         "objective": objective,
         "maximize": maximize,
