@@ -66,7 +66,8 @@ def test_only_the_verdict_plays_the_target_and_says_what_it_cost(folder, capsys)
     assert end["episodes"] >= 32
     assert end["cpu_seconds"] >= 3 * start["estimate"]["run_cpu_seconds"]
     assert verdict["training_cpu_seconds"] == pytest.approx(end["cpu_seconds"], abs=1e-3)
-    assert "Estimated cost" in capsys.readouterr().out.partition("Test after")[0]
+    before, _, after = capsys.readouterr().out.partition("Test after")
+    assert ("Estimated cost" in before, end["outlook"]["message"] in after) == (True, True)
 
     state = checkpoint.load("trained_models/LRPilot-v0.dat")
     assert state["settings"]["task"] == tuple(

@@ -2,7 +2,6 @@
 
 import base64
 import html
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +9,17 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import option, take
-from lrpilot.files import read_records, refuse_foreign, write_atomically
+from lrpilot.files import refuse_foreign, write_atomically
 from lrpilot.flags import FlagParser
 from lrpilot.plotting import ACCENT, PALETTE, add_legend, new_figure, plain_ticks, render
-from lrpilot.run.records import scrubbed, shareable
+from lrpilot.run.outlook import by_updates, gain_curve, outlook
+from lrpilot.run.records import Records, last_run, scrubbed, shareable
 from lrpilot.terminal import clock
 
-Records = list[dict[str, Any]]
 # The kind of record, its key, the chart's title, and how to read it.
 _CHARTS = (
     ("test", "reward_mean", "Test score", "Fixed seeds, no noise. The best one is saved."),
@@ -41,7 +41,7 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1100px; margin: 2em auto;
        padding: 0 1em }
 .facts, .charts { display: grid; gap: 1em; margin: 1.5em 0 }
-.facts { grid-template-columns: repeat(auto-fit, minmax(130px, 1fr)) }
+.facts { grid-template-columns: repeat(auto-fit, minmax(120px, 1fr)) }
 .facts div { background: #f3f5f7; border-radius: 6px; padding: .6em 1em }
 .facts b { display: block; font-size: 1.4em }
 .charts { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
@@ -58,19 +58,6 @@ class Report:
     out: str | None = option(
         None, "the file to write (default: ENV_report.html beside the metrics)"
     )
-
-
-def _last_run(path: Path) -> dict[str, Records]:
-    """By kind. A file can hold several runs; the last goes back to its start from nothing."""
-    kinds: dict[str, Records] = defaultdict(list)
-    for record in read_records(path):
-        if record.get("kind") == "start" and not record.get("resumed"):
-            kinds.clear()
-        if isinstance(record.get("episodes"), int) and "time" in record:
-            kinds[str(record.get("kind"))].append(record)
-    if not kinds["start"]:
-        raise UserError(f"{path} is not a metrics file. Give the trainer's ENV_metrics.jsonl.")
-    return kinds
 
 
 def _chart(records: Records, key: str, title: str, caption: str) -> str:
@@ -94,6 +81,26 @@ def _chart(records: Records, key: str, title: str, caption: str) -> str:
         panel.plot(saved[-1]["episodes"], saved[-1][key], "*", color=ACCENT, markersize=13)
     panel.set_xlabel("episodes")
     return _embedded(figure, title, caption)
+
+
+def _gain(updates: Records) -> str:
+    """The summed gain, and where its latest rate would lead in half as many episodes again."""
+    episodes, gained = gain_curve(updates)
+    if len(episodes) < 2:
+        return ""
+    caption, (figure, (panel,)) = "Summed over the updates' gradients.", new_figure(1, 5.4, 2.8)
+    panel.plot(episodes, gained, color=PALETTE[0])
+    if trend := by_updates(updates):
+        ahead = np.array([0, episodes[-1] / 2])
+        low, middle, high = (
+            gained[-1] + (trend.gain + k * trend.margin) * ahead for k in (-1, 0, 1)
+        )
+        panel.fill_between(episodes[-1] + ahead, low, high, color=ACCENT, alpha=0.15, linewidth=0)
+        panel.plot(episodes[-1] + ahead, middle, "--", color=ACCENT)
+        caption += " Dashed: if the last third's rate held."
+    panel.set(xlabel="episodes", ylabel="fall in the loss")
+    panel.yaxis.set_major_formatter(PercentFormatter(1))
+    return _embedded(figure, "Would more episodes pay?", caption)
 
 
 def _over_steps(title: str, caption: str, lines: dict[str, tuple], **axes: Any) -> str:
@@ -146,6 +153,7 @@ def page(kinds: dict[str, Records]) -> str:
 
     ran = {
         "task": kinds["start"][-1].get("trainee", settings.get("task")),
+        "target": kinds["start"][-1].get("target"),
         "controller": kinds["start"][0].get("controller"),
         "lrpilot": [*dict.fromkeys(s["version"] for s in kinds["start"] if "version" in s)] or None,
     }
@@ -158,6 +166,7 @@ def page(kinds: dict[str, Records]) -> str:
         "episodes": f"{last['episodes']:,}",
         "updates": f"{last.get('updates', 0):,}",
         "time": clock(last["time"]),
+        **({"workers' CPU time": clock(last["cpu_seconds"])} if "cpu_seconds" in last else {}),
         "resumes": sum(bool(start.get("resumed")) for start in kinds["start"]),
         "events": len(kinds["event"]),
     }
@@ -172,7 +181,9 @@ def page(kinds: dict[str, Records]) -> str:
         + "".join(f"<div><b>{value}</b>{name}</div>" for name, value in facts.items())
         + "</div>"
         + (f"<pre>{safe(verdict['message'])}</pre>" if "message" in verdict else "")
+        + (f"<p>{safe(ahead['message'])}</p>" if (ahead := outlook(kinds)) else "")
         + '<div class="charts">'
+        + _gain(kinds["update"])
         + (_chosen(verdict["curves"]) if verdict.get("curves") else "")
         + "".join(_chart(kinds[kind], *rest) for kind, *rest in _CHARTS)
         + "</div>"
@@ -196,7 +207,7 @@ def main() -> None:
     out = Path(take(Report, given).out or beside)
     if out.suffix not in (".html", ".htm"):
         raise UserError(f"--out is {str(out)!r}; it must be an .html file.")
-    kinds = _last_run(path)
+    kinds = last_run(path)
     refuse_foreign(out, _OPENING, "a report of lrpilot's")
     write_atomically(out, page(kinds).encode(errors="replace"))
     print(f"Wrote {out}")

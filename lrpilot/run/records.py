@@ -3,15 +3,19 @@
 import ast
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from lrpilot.envs import ENV_IDS
 from lrpilot.envs.options import ENV_KEYWORDS
+from lrpilot.errors import UserError
+from lrpilot.files import read_records
 from lrpilot.run.options import HIDDEN, OtherEnvs
 from lrpilot.tasks.options import CLASSIFIER_OPTIONS, as_tuple
 
+Records = list[dict[str, Any]]
 ELSEWHERE = ".../"  # stands for the folders of a path outside the working folder
 OTHER_KEYWORDS = tuple(vars(OtherEnvs()))
 _SECRET_WORDS = re.compile(
@@ -19,6 +23,19 @@ _SECRET_WORDS = re.compile(
 )
 _FOLDERS = re.compile(r"(?<![\w.:/~)\]])/(?:[^\s/'\"]+/)+")
 _TELLING_LENGTH = 8  # a shorter value may be an ordinary word of the message
+
+
+def last_run(path: Path) -> dict[str, Records]:
+    """By kind. A file can hold several runs; the last goes back to its start from nothing."""
+    kinds: dict[str, Records] = defaultdict(list)
+    for record in read_records(path):
+        if record.get("kind") == "start" and not record.get("resumed"):
+            kinds.clear()
+        if isinstance(record.get("episodes"), int) and "time" in record:
+            kinds[str(record.get("kind"))].append(record)
+    if not kinds["start"]:
+        raise UserError(f"{path} is not a metrics file. Give the trainer's ENV_metrics.jsonl.")
+    return kinds
 
 
 def literal(text: str) -> Any:

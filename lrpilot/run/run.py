@@ -21,9 +21,10 @@ from lrpilot.run.ending import Ending
 from lrpilot.run.journal import Journal
 from lrpilot.run.machine import threads_each
 from lrpilot.run.merger import Merger, drain
+from lrpilot.run.outlook import outlook
 from lrpilot.run.plan import Plan, spare_path
 from lrpilot.run.progress import Phase, SharedProgress
-from lrpilot.run.records import shareable
+from lrpilot.run.records import last_run, shareable
 from lrpilot.run.start import load_start, take_over_files
 from lrpilot.run.state import digest, snapshot
 from lrpilot.terminal import StatusLine, clock
@@ -221,6 +222,13 @@ class Run:
             return str(error) if self.cluster.leads else None
         return None
 
+    def _outlook(self) -> dict[str, str] | None:
+        """From the metrics file, which also holds the run's earlier commands."""
+        if self.cluster.leads and self.args.env in ENV_IDS and self.ending.result:
+            with contextlib.suppress(UserError, OSError):  # a full disk may have left none
+                return outlook(last_run(self.args.metrics_path))
+        return None
+
     def _say_goodbye(self, saved: bool) -> None:
         totals, say = self.progress.totals(), self.journal.say
         dropped = f" ({totals['dropped']} more dropped as not finite)" if totals["dropped"] else ""
@@ -228,7 +236,10 @@ class Run:
             f"{totals['episodes']} episodes and {totals['updates']} updates{dropped} in "
             f"{clock(self.progress.seconds)}."
         )
-        self.journal.record("end")
+        ahead = self._outlook()
+        self.journal.record("end", outlook=ahead)
+        if ahead:
+            say(ahead["message"])
         if self.cluster.size > 1:
             say(f"Machine {self.cluster.rank} ends with weights {digest(self.model)}.")
         if not (self.cluster.leads and saved):
