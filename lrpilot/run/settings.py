@@ -69,7 +69,7 @@ class Settings(Invocation, Files, Learning, EnvOptions, OtherEnvs):
     @property
     def on_target(self) -> "Settings":
         """The same, with the target as the only task. A `target` keeps its own length."""
-        own = {"task": self.target, "steps": None} if self.target else {}
+        own: dict[str, Any] = {"task": self.target, "steps": None} if self.target else {}
         alone: dict[str, Any] = dict.fromkeys(("target", "stand_in_widths", "steps_range"))
         return dataclasses.replace(self, family=False, **alone | own)
 
