@@ -1,12 +1,13 @@
 """Teach the shipped controller more, and save the result for `main.py --load`.
 
-With --pilot it learns the level for `Pilot`, from sweeps of every task. Otherwise only the kinds
-that it gets wrong are swept, and on the others it is held to what it did before.
+Only tasks of the hard kinds are swept: tables, sines, constants, toys, a hovering loss and repeated
+data. On the others it is held to what it did before, unless --sweep-all is given.
 """
 
 import copy
 import itertools
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,11 +25,11 @@ from lrpilot.run.state import restore, snapshot
 from lrpilot.tasks.family.draw import (
     HOVERING_EVERY,
     PRETRAINED_EVERY,
-    TOY_EVERY,
     UNUSUAL_EVERY,
-    is_generative,
+    kind_of,
 )
 from main import build_model
+from model import ActorCritic
 from scripts.supervised.imitate import REAL_COUNT, imitate
 from scripts.supervised.library import FIRST_FITTED_SEED, Family
 
@@ -41,9 +42,11 @@ class Refit:
 
     pilot: bool = option(False, "for Pilot, and not for PilotLR", action="store_true")
     start: str = option(str(checkpoint.SHIPPED), "the controller to start from")
+    sweep_all: bool = option(False, "for a start that knows another optimizer", action="store_true")
     tasks: int = option(200, "tasks of the family", COUNT)
     rare: int = option(60, "further tasks of sines, constants or a hovering loss", WHOLE)
     generative: int = option(0, "further tasks that are mostly well trained already", WHOLE)
+    tables: int = option(0, "further tasks of embedding tables", WHOLE)
     toys: int = option(100, "further tasks of toy networks", WHOLE)
     sweeps: str = option("runs/sweeps", "where sweeps are kept; a second command reuses them")
     updates: int = option(300, "steps of the fit", COUNT)
@@ -57,6 +60,24 @@ class Refit:
     save_model_dir: str = option("trained_models", "where LRPilot-v0.dat goes")
 
 
+def _seeds(own: Refit) -> list[int]:
+    """The toys come last."""
+    end = FIRST_FITTED_SEED + own.tasks
+
+    def further(first: int, kind: str, count: int) -> Iterator[int]:
+        fitting = (s for s in itertools.count(first) if kind_of(s) == kind and s % PRETRAINED_EVERY)
+        return itertools.islice(fitting, count)
+
+    rare = (s for s in itertools.count(end) if s % UNUSUAL_EVERY == 0 or s % HOVERING_EVERY == 0)
+    return [
+        *range(FIRST_FITTED_SEED, end),
+        *itertools.islice(rare, own.rare),
+        *further(3 * end, "generative", own.generative),
+        *further(4 * end, "table", own.tables),
+        *further(2 * end, "toy", own.toys),
+    ]
+
+
 def main() -> None:
     given, problems = FlagParser(__doc__, Refit).read()
     own = take(Refit, given)
@@ -68,32 +89,22 @@ def main() -> None:
         raise UserError(f"{own.save_model_dir} holds a run. Choose another --save-model-dir.")
     torch.set_num_threads(1)
     restore(checkpoint.load(own.start), start := build_model(args), [])
-    family = Family(Path(own.sweeps), own.download, own.pilot)
-    end = FIRST_FITTED_SEED + own.tasks
-    rare = (s for s in itertools.count(end) if s % UNUSUAL_EVERY == 0 or s % HOVERING_EVERY == 0)
-    seeds = [*range(FIRST_FITTED_SEED, end), *itertools.islice(rare, own.rare)]
-    delicate = (s for s in itertools.count(3 * end) if is_generative(s) and s % PRETRAINED_EVERY)
-    seeds += itertools.islice(delicate, own.generative)
-    toys = (s for s in itertools.count(2 * end) if s % TOY_EVERY == 0 and s % PRETRAINED_EVERY)
-    seeds += itertools.islice(toys, own.toys)
+    family, seeds = Family(Path(own.sweeps), own.download, own.pilot, own.sweep_all), _seeds(own)
     sweeps = dict(zip(seeds, family.sweeps(seeds, start.actor), strict=True))
     real = [own.download and seed % PRETRAINED_EVERY == 0 for seed in seeds]
     runs, counts = list(sweeps.values()), [REAL_COUNT if is_real else 1.0 for is_real in real]
     counts[len(seeds) - own.toys :] = [_TOY_COUNT] * own.toys
-    imitate(
-        (model := copy.deepcopy(start)).actor, runs, own.updates, 1, counts, start.actor, own.rate
-    )
-    if again := dict(list(sweeps.items())[: own.practice]):
-        runs, counts = runs + family.practice(again, model.actor), counts + counts[: len(again)]
-        imitate(
-            (model := copy.deepcopy(start)).actor,
-            runs,
-            own.updates,
-            1,
-            counts,
-            start.actor,
-            own.rate,
-        )
+
+    def fitted() -> ActorCritic:
+        model = copy.deepcopy(start)
+        imitate(model.actor, runs, own.updates, 1, counts, start.actor, own.rate)
+        return model
+
+    model = fitted()
+    if again := {s: one for s, one in list(sweeps.items())[: own.practice] if len(one.losses)}:
+        runs += family.practice(again, model.actor)
+        counts += [counts[seeds.index(seed)] for seed in again]
+        model = fitted()
     checkpoint.save(snapshot(args, model, [], SharedProgress(args)), args.latest_path)
     print(f"Fitted {sum(len(run.levels) for run in runs)} runs. Wrote {args.latest_path}.")
 

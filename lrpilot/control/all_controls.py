@@ -129,6 +129,8 @@ class AllControlsRule(LevelRule):
             "steers_decay": self.decay_unit is not None,
             "log_passes": math.log(max(1.0, self.passes)) / 2,
             "log_passes_done": math.log(max(1.0, self.passes * self.progress)) / 2,
+            "length": math.log(self.planned_steps / 300) / 3,
+            "window": math.log((self.end - self.begin + 1) / 10) / 4,
         }
         features |= self.validation.update(reading.validations, self.loss.log_mean)
         if reading.sample is None or reading.weights_per_sample is None:

@@ -49,6 +49,8 @@ LEVEL_FEATURES = (
     *NETWORK_FEATURES,
 )
 SHAPES = ("constant", "tilt", "bow")  # over the run's time
+# The level's features of length and size stop growing at those of the family. These never do.
+SCALE_FEATURES = ("length", "window", "size")
 # What `controls="all"` observes. A checkpoint names those that it reads, so rows may be added
 # anywhere after the level's. Each must be of order 1.
 ALL_FEATURES = (
@@ -71,6 +73,7 @@ ALL_FEATURES = (
     "steers_decay",
     "log_passes",
     "log_passes_done",
+    *SCALE_FEATURES,
 )
 TINY = 1e-30
 

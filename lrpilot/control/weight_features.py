@@ -195,6 +195,7 @@ class KindFeatures:
             "zero_start_share": 2 * float((sizes == 0).mean()),
             # Capped near the largest networks that a controller has been fitted to.
             "log_matrix_size": math.log(min(np.median(weights_per_sample), 3000) / 10) / 2,
+            "size": math.log(weights_per_sample.sum() / 100) / 4,
             "touched_share": 2 * (float(seen.mean()) - 1),
             "lasting_share": 2 * (float((weight != start)[seen].mean()) - 1 if seen.any() else -1),
             "gradient_agreement": math.asinh(agreement / 0.2),

@@ -34,7 +34,12 @@ def looks_trained(weights: Iterable[Tensor]) -> bool:
     return any(map(_has_structure, _sample(weights)))
 
 
-def typical_size(weights: Iterable[Tensor]) -> float:
-    """Of the numbers in the matrices."""
-    sizes = [float(matrix.square().mean().sqrt()) for matrix in _sample(weights)]
+def typical_size(weights: Iterable[Tensor], tables: Iterable[Tensor] = ()) -> float:
+    """Of the numbers in the matrices. `tables` often start at a tiny part of their final size."""
+    sizes = [_size(matrix) for matrix in _sample(weights)]
+    sizes += [max(_size(table), _USUAL_SIZE) for table in _sample(tables)]
     return statistics.median([size for size in sizes if size] or [_USUAL_SIZE])
+
+
+def _size(matrix: Tensor) -> float:
+    return float(matrix.square().mean().sqrt())

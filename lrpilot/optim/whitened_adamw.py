@@ -16,6 +16,7 @@ from lrpilot.optim.stored import Run, own_state_from, run_from, taken_apart
 from lrpilot.optim.whitening import Whitener, refresh
 
 _DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-15, "weight_decay": 0.0}
+_TOWARD_START = 10.0  # pretrained weights move that much less, and lose nothing by going back
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -51,6 +52,15 @@ class WhitenedAdamW(Optimizer):
 
     def _names(self) -> dict[int, str]:
         return {id(weight): name for name, weight in self._model.named_parameters()}
+
+    def decay_unit(self) -> float:
+        """One over the size of the weights that the decay has to answer."""
+        weights, names = [entry.weight for entry in self._entries()], self._names()
+        if origin.looks_trained(weights):
+            return _TOWARD_START / origin.typical_size(weights)
+        tables = [weight for weight in weights if names.get(id(weight)) in self._tables]
+        layers = [weight for weight in weights if names.get(id(weight)) not in self._tables]
+        return 1 / origin.typical_size(layers, tables)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():

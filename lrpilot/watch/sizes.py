@@ -16,7 +16,6 @@ from lrpilot.watch.groups import role_of
 from lrpilot.watch.nesting import algorithm_of, innermost
 
 _FEW, _MOST_BOOST = 4, 6.0
-_TOWARD_START = 10.0  # pretrained weights move that much less, and lose nothing by going back
 
 
 def gain_boost(optimizer: Optimizer) -> float:
@@ -38,7 +37,7 @@ def decay_unit(optimizer: Optimizer) -> float | None:
     inner = innermost(optimizer)
     weights = [weight for group in inner.param_groups for weight in group["params"]]
     if isinstance(inner, WhitenedAdamW):
-        return (_TOWARD_START if looks_trained(weights) else 1) / typical_size(weights)
+        return inner.decay_unit()
     name = type(algorithm_of(inner)).__name__
     if not ("AdamW" in name or all(g.get("decoupled_weight_decay") for g in inner.param_groups)):
         raise UserError(

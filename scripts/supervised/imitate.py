@@ -27,6 +27,8 @@ _EXACT = (
     *("progress", "decision_share", "last_action", "adaptive_optimizer"),
     *(*SHAPES, "has_roles", "has_validation", "steers_decay"),
 )
+# Real networks are larger than the family's, so a teacher also holds for these features, enlarged.
+_SIZES, _BEYOND = ("kernel_share", "log_matrices", "log_matrix_size", "size"), 2.5
 _AS_GOOD = 0.01  # in log loss; of levels this close to the best, the middle one is aimed at
 _CAUTION = 0.015  # log loss for each e-fold above the best level: when unsure, err low
 _BATCH, _RATE = 48, 1.5e-3
@@ -99,6 +101,7 @@ def imitate(
     matters[:4] = matters[-4:] = 0.3  # the base schedule is near zero there
     weights, levels = matters * levels.isfinite(), levels.nan_to_num()
     jitter = _JITTER * torch.tensor([n not in _EXACT for n in ALL_FEATURES[: inputs.shape[-1]]])
+    sizes = torch.tensor([name in _SIZES for name in ALL_FEATURES[: inputs.shape[-1]]])
 
     generator = torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(actor.parameters(), weight_decay=0.1)
@@ -119,7 +122,9 @@ def imitate(
             loss = loss + _LOYALTY * change[..., 1:].square().sum(-1).mean()
         if teacher is not None and anchors is not None:
             some = anchors[torch.randint(len(anchors), (_BATCH,), generator=generator)]
-            noisy = some.transpose(0, 1) + jitter * (noise[0] + noise[1:])
+            beyond = _BEYOND * torch.rand(_BATCH, len(jitter), generator=generator) * sizes
+            beyond *= torch.rand(_BATCH, 1, generator=generator) < 0.5
+            noisy = some.transpose(0, 1) + jitter * (2 * noise[0] + noise[1:]) + beyond
             change = _outputs(actor, noisy) - _outputs(teacher, noisy).detach()
             loss = loss + _LOYALTY * change.square().sum(-1).mean()
         optimizer.zero_grad()

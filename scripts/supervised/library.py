@@ -39,9 +39,8 @@ def _listed(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 def _is_new(task: TensorTask) -> bool:
     """Whether it is of a kind that a controller from the warm start gets wrong."""
     repeats = task.steps > 3 * (task.steps_per_epoch or math.inf)
-    tables = task.name.startswith("table") and getattr(task, "other_optimizer", None) is not None
-    unusual = task.name.startswith(("sines", "constants", "toy")) or bool(getattr(task, "hover", 0))
-    return repeats or tables or unusual
+    unusual = task.name.startswith(("table", "sines", "constants", "toy"))
+    return repeats or unusual or bool(getattr(task, "hover", 0))
 
 
 def _packed(actor: Actor) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -59,6 +58,7 @@ class Family:
     folder: Path
     download: bool = False
     pilot: bool = False
+    sweep_all: bool = False
 
     def _task(self, seed: int) -> TensorTask:
         task = draw_task(seed, download=self.download)
@@ -66,7 +66,7 @@ class Family:
 
     def _sweep(self, teacher: Any, seed: int) -> dict[str, Any]:
         task, actor = self._task(seed), teacher and _unpacked(*teacher)
-        if actor and not self.pilot and not _is_new(task):
+        if actor and not self.sweep_all and not _is_new(task):
             return self._practise(teacher, seed, task) | {"targets": [], "losses": []}
         return _listed(vars(sweep(task, seed, actor)))
 
@@ -78,7 +78,7 @@ class Family:
         root, packed = Path(__file__).parents[2], actor and _packed(actor)
         code = [path.read_bytes() for glob in _DECIDING_CODE for path in sorted(root.glob(glob))]
         weights = [array.tobytes() for array in packed[1].values()] if packed else []
-        content = digest([code, self.download, self.pilot, *weights])
+        content = digest([code, self.download, self.pilot, self.sweep_all, *weights])
         jobs: Any = {digest([content, s]): functools.partial(job, packed, s) for s in seeds}
         return Store(self.folder / f"{name}.jsonl").fill(jobs, cores(), name)
 

@@ -97,7 +97,8 @@ def _first_guess(task: TensorTask, seed: int) -> float:
         return math.log(task.usual_level or 0.05)
     matrices = [p.detach() for p in task.new_model(seed).parameters() if p.dim() > 1]
     share = (0.04 if task.trained else 0.16) if task.traits.is_pilot else 0.07
-    return math.log(share * float(np.median([float(m.std()) for m in matrices] or [0.3])))
+    size = float(np.median([float(m.std()) for m in matrices] or [0.3]))
+    return math.log(share * max(size, 0.2 * task.name.startswith("table")))
 
 
 def _missing(targets: Sequence[float], losses: np.ndarray) -> list[float]:

@@ -61,8 +61,11 @@ def _uncentred(task: TensorTask) -> TensorTask:
 
 
 def _table(rng: np.random.Generator, device: torch.device) -> TensorTask:
-    kind = pick(rng, tables.pairs, tables.pairs, tables.bags, tables.bags, tables.masked_rows)
+    kind = pick(rng, tables.pairs, tables.factors, tables.bags, tables.bags, tables.masked_rows)
     task = _recipe(_from_design(rng, kind(rng), device))
+    if kind is not tables.masked_rows and rng.random() < 0.25:
+        level = OPTIMIZERS["adagrad"][1]
+        return _recipe(task, other_optimizer="adagrad", usual_level=level)
     if kind is tables.masked_rows or rng.random() < 0.6:
         return dataclasses.replace(task, optimizer=OptimizerSpec())
     return task
@@ -177,9 +180,9 @@ def with_pilot(task: TensorTask) -> TensorTask:
     )
 
 
-def is_generative(seed: int) -> bool:
-    """Without the cost of drawing the task, most of which are well trained first."""
-    return _kind(seed, np.random.default_rng([seed, 2]).random(3)[2]) is _generative
+def kind_of(seed: int) -> str:
+    """Such as "table", without the cost of drawing a task that may be trained first."""
+    return _kind(seed, np.random.default_rng([seed, 2]).random(3)[2]).__name__.lstrip("_")
 
 
 def _kind(seed: int, chance: float) -> Callable[..., TensorTask]:

@@ -1,5 +1,6 @@
 """Problems and networks in which a step reaches only a few rows of a table."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -68,6 +69,29 @@ def bags(rng: np.random.Generator) -> Design:
     scores = normal(rng, words, classes)[x].sum(1) / math.sqrt(x.shape[1])
     problem = Problem("bags of words", x, sample_classes(rng, rng.uniform(2, 6) * scores), classes)
     return _design(rng, problem, words, False, pick(rng, 16, 32, 64, 128))
+
+
+class _Factors(nn.Module):
+    """Two tables and no layer. Both start near zero, where neither has much of a gradient."""
+
+    def __init__(self, rows: int, width: int, stds: tuple[float, float], classes: bool) -> None:
+        super().__init__()
+        self.first, self.second = (_table(rows, width, std) for std in stds)
+        self.classes = classes
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = (self.first(x[:, 0]) * self.second(x[:, 1])).sum(1, keepdim=True)
+        return torch.cat([y, -y], 1) / 2 if self.classes else y
+
+
+def factors(rng: np.random.Generator) -> Design:
+    """The same pairs, by a plain product of two rows."""
+    design, std = pairs(rng), log_uniform(rng, 0.005, 0.1)
+    rows, stds = int(design.problem.x.max()) + 1, (std, pick(rng, std, std, 0.0))
+    build = functools.partial(
+        _Factors, rows, pick(rng, 8, 16, 32), stds, design.problem.outputs > 1
+    )
+    return dataclasses.replace(design, name=f"table factors of {rows} rows", build=build)
 
 
 class _FewRowsLearn(nn.Module):
