@@ -43,6 +43,7 @@ def build_model(args: Settings, plan: Plan | None = None) -> ActorCritic:
             survey(plan, env.unwrapped.batch)  # type: ignore[attr-defined]
     names = names_for(args.env, args.controls, plan.loaded if plan and args.load else None)
     inputs = len(names["features"]) if names else shape if len(shape) > 1 else shape[0]
+    names["forgets"] = not args.memory
     torch.manual_seed(args.seed)
     model = MODELS[args.model](inputs, actions, args.hidden_size, args.workers, **names)
     if args.env == PILOT:
@@ -55,10 +56,9 @@ def build_optimizers(args: Settings, model: ActorCritic) -> list[Optimizer]:
     from shared_optim import SharedAdam, SharedRMSprop
 
     def build() -> Optimizer:
-        # The shapes' weights are a few numbers that act directly, so they take far longer steps.
-        direct = model.actor.shape_weights
-        groups: Any = [{"params": [p for p in model.parameters() if p is not direct]}]
-        groups += [] if direct is None else [{"params": [direct]}]
+        direct = model.direct_weights
+        slow = [p for p in model.parameters() if all(p is not own for own in direct)]
+        groups: Any = [{"params": weights} for weights in (slow, direct) if weights]
         if args.optimizer == "RMSprop":
             return SharedRMSprop(groups, args.lr, eps=args.opt_eps)
         settings: dict[str, Any] = {"amsgrad": args.amsgrad, "fused": True}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lrpilot.checkpoint import action_shape
 from lrpilot.control.actor import Actor, ActorSpec, mlp_encoder
+from lrpilot.control.features import SHAPES
 from lrpilot.control.stats import RunningStats
 from lrpilot.rl.rollout import Rollout
 
@@ -39,11 +40,11 @@ class ActorCritic(nn.Module):
         action_space: spaces.Space,
         hidden_size: int = 64,
         writers: int = 1,
-        **names: list[str],
+        **names: Any,
     ) -> None:
         """`num_inputs` is a vector's length, or an image's channels, height and width.
 
-        `names` are the actor's `features` and `controls`, where it has them.
+        `names` are the actor's `features` and `controls`, where it has them, and `forgets`.
         """
         super().__init__()
         image = list(num_inputs) if isinstance(num_inputs, Sequence) else None
@@ -52,8 +53,17 @@ class ActorCritic(nn.Module):
         spec = ActorSpec(self.encoder, size, hidden_size=hidden_size, image=image, **fields)
         self.actor = Actor(spec, writers)
         self.critic = mlp_encoder(hidden_size if image else size + hidden_size, hidden_size)
-        self.critic.append(nn.Linear(hidden_size, 1))
+        self.critic.append(last := nn.Linear(hidden_size, 1))
         self.returns = RunningStats(1, writers)
+        if spec.has_shapes:
+            # By shape over time: the share of an episode's lead that is still to be won or lost.
+            self.lead_weights = nn.Parameter(torch.zeros(len(SHAPES)))
+            nn.init.zeros_(last.weight)
+
+    @property
+    def direct_weights(self) -> list[nn.Parameter]:
+        """A few numbers that act directly, and so take far longer steps than the networks."""
+        return [self.actor.curves, self.lead_weights] if self.actor.spec.has_shapes else []
 
     def forward(self, rollout: Rollout) -> Replay:
         return self.unroll(rollout)[1]

@@ -35,7 +35,7 @@ class Agent:
         self.actor, self.env, self.rng = actor, env, rng
         self.on_episode, self.keep_going = on_episode, keep_going
         self.on_step, self.held = on_step, held
-        self.mixes: np.ndarray | None = None  # [N, shapes, actions], while noise is held
+        self.mixes: torch.Tensor | None = None  # of `held`, while a group is played
         self.seen: list[np.ndarray] = []
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -99,11 +99,10 @@ class Agent:
                 keep = torch.from_numpy(~self.fresh)[:, None]
                 self.state = (self.state[0] * keep, self.state[1] * keep)
             outputs, self.state = self.actor.step(inputs, self.state)
-        if self.mixes is None:
+        if self.held is None or self.mixes is None:
             choices = self.actor.choose(outputs, self.rng, whole_episodes)
         else:
-            shapes = self.actor.shapes(inputs).numpy()
-            choices = outputs.numpy() + np.einsum("ns,nsa->na", shapes, self.mixes)
+            choices = (outputs + self.held.shifts(self.actor.shapes(inputs), self.mixes)).numpy()
         valid = ~self.over
         if self.rng is not None:
             self.seen.append(self.observations[valid])

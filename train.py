@@ -17,10 +17,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from environment import create_vector_env
-from lrpilot.rl.held_noise import HeldNoise, held_log_probs, in_effect, spreads
+from lrpilot.rl.held_noise import HeldNoise, in_effect, spreads
 from lrpilot.rl.losses import a3c_terms, explained_variance, ppo_terms
-from lrpilot.rl.returns import discounted_returns, episode_advantages, gae, group_advantages
+from lrpilot.rl.returns import (
+    discounted_returns,
+    first_steps,
+    gae,
+    group_advantages,
+    leads,
+    stretch_advantages,
+)
 from lrpilot.rl.rollout import Rollout
+from lrpilot.rl.trail import Trail
 from lrpilot.run.machine import use_device
 from lrpilot.run.progress import Reporter, SharedProgress
 from lrpilot.run.settings import Settings, discount_for
@@ -38,6 +46,11 @@ class Worker(NamedTuple):
     optimizer: Optimizer
     reporter: Reporter
     rng: np.random.Generator
+
+
+class Learner(NamedTuple):
+    play: Callable[[], Rollout | None]
+    update: Callable[[Rollout], None]
 
 
 def train(
@@ -58,10 +71,9 @@ def train(
     player = Agent(
         model.actor, env, rng, reporter.episode, reporter.keep_training, reporter.decided
     )
-    start, update = LEARNERS[args.learner]
 
     with contextlib.closing(env):
-        play = start(worker, player)
+        play, update = LEARNERS[args.learner](worker, player)
         while reporter.keep_training():
             model.pull(shared_model)
             rollout = play()
@@ -71,7 +83,7 @@ def train(
             if args.rew_clip:
                 rollout.rewards.clamp_(-args.rew_clip, args.rew_clip)
             set_rates(args, optimizer, reporter.progress)
-            update(worker, rollout)
+            update(rollout)
             observations = player.take_observations()
             if not args.load_rms_data:
                 shared_model.actor.normaliser.update(reporter.slot, observations)
@@ -86,9 +98,10 @@ def set_rates(args: Settings, optimizer: Optimizer, progress: SharedProgress) ->
         group["lr"] = rate * (1 - progress.share_used if args.anneal_lr else 1)
 
 
-def start_rollouts(worker: Worker, player: Agent) -> Callable[[], Rollout | None]:
+def start_rollouts(worker: Worker, player: Agent) -> Learner:
     player.reset(worker.rng.integers(2**62, size=worker.args.num_envs).tolist())
-    return lambda: player.collect(worker.args.num_steps)
+    play = functools.partial(player.collect, worker.args.num_steps)
+    return Learner(play, functools.partial(update_on_rollout, worker))
 
 
 def update_on_rollout(worker: Worker, rollout: Rollout) -> None:
@@ -106,61 +119,70 @@ def update_on_rollout(worker: Worker, rollout: Rollout) -> None:
     worker.shared_model.returns.update(worker.reporter.slot, returns[rollout.valid, None].numpy())
 
 
-def start_groups(worker: Worker, player: Agent) -> Callable[[], Rollout | None]:
+def start_groups(worker: Worker, player: Agent) -> Learner:
     args, rng = worker.args, worker.rng
-    return lambda: player.play_group(int(rng.integers(2**62)), args.group_size, args.max_steps)
+    return Learner(
+        lambda: player.play_group(int(rng.integers(2**62)), args.group_size, args.max_steps),
+        functools.partial(update_on_group, worker),
+    )
 
 
 def update_on_group(worker: Worker, rollout: Rollout) -> None:
     """Whole episodes of one seed, each decision against the group's and the critic."""
-    replay = worker.model(rollout)
-    descend(worker, rollout, replay, worker.model, *against_group(worker.args, rollout, replay))
-
-
-def start_held(worker: Worker, player: Agent) -> Callable[[], Rollout | None]:
-    std = spreads(worker.args.explore)
-    player.held = HeldNoise(std, worker.rng)
-    # Adam would move the shapes that are not explored at full speed, blind to the reward.
-    weights: Any = worker.model.actor.shape_weights
-    weights.register_hook(lambda gradient: gradient * (std > 0))
-    return start_groups(worker, player)
-
-
-def update_on_held(worker: Worker, rollout: Rollout) -> None:
-    """Whole episodes of one seed, each of them one choice of held noise, against the group's."""
-    args = worker.args
-    again = functools.partial(replay_held, worker.model, spreads(args.explore), args.family)
-    replay = again(rollout)
-    advantages = episode_advantages(rollout.rewards, rollout.valid)
-    targets = against_group(args, rollout, replay)[1]
-    descend(worker, rollout, replay, again, advantages, targets, whole_group=True)
-
-
-LEARNERS = {
-    "rollouts": (start_rollouts, update_on_rollout),
-    "groups": (start_groups, update_on_group),
-    "held": (start_held, update_on_held),
-}
-
-
-def against_group(args: Settings, rollout: Rollout, replay: Replay) -> tuple[Tensor, Tensor]:
-    """Advantages, and the critic's targets. Both are [T, N], in units of the group's spread."""
+    args, replay = worker.args, worker.model(rollout)
     values, tau = replay.values.detach(), args.tau if args.gae else 1.0
     advantages = group_advantages(rollout.rewards, values, rollout.valid, args.gamma, tau)
-    return advantages, values[:-1] + advantages
+    descend(worker, rollout, replay, worker.model, advantages, values[:-1] + advantages)
 
 
-def replay_held(model: ActorCritic, std: Tensor, tasks_differ: bool, rollout: Rollout) -> Replay:
-    """Each step carries its episode's one choice. Tasks may differ in which controls they have."""
-    (outputs, replay), inputs = model.unroll(rollout), rollout.inputs[:-1]
-    shifts = rollout.choices - outputs
-    if tasks_differ:
-        shifts = shifts * in_effect(inputs, rollout.valid)
-    whole = held_log_probs(model.actor.shapes(inputs), shifts, rollout.valid, std)
-    return replay._replace(
-        log_probs=whole.expand_as(replay.log_probs),
+def start_held(worker: Worker, player: Agent) -> Learner:
+    args, std = worker.args, spreads(worker.args.explore)
+    player.held = held = HeldNoise(std, worker.rng, args.stretches)
+    # Adam would move the shapes that are not explored at full speed, blind to the reward. The
+    # level's step compounds, so it is left to the LSTM, which sees where the level stands.
+    learned = std > 0
+    learned[:, 0] = False
+    weights: Any = worker.model.actor.shape_weights
+    weights.register_hook(lambda gradient: gradient * learned)
+    update = functools.partial(update_on_held, worker, held, Trail(worker.model, args.workers))
+    return start_groups(worker, player)._replace(update=update)
+
+
+def update_on_held(worker: Worker, held: HeldNoise, trail: Trail, rollout: Rollout) -> None:
+    """Whole episodes of one seed. Each stretch is one choice of noise, against the group's."""
+    args, model, valid = worker.args, worker.model, rollout.valid
+    again = functools.partial(replay_held, model, held)
+    replay, stretch = again(rollout), held.stretch(model.actor.shapes(rollout.inputs[:-1]))
+    values, tau = replay.values.detach(), args.tau if args.gae else 1.0
+    advantages, weights = stretch_advantages(
+        rollout.rewards, values, valid, stretch, args.gamma, tau
+    )
+    with torch.no_grad():
+        log_ratios = replay.log_probs - replay_held(trail.model, held, rollout).log_probs
+        log_ratios = (log_ratios * weights * valid).sum(0) / valid.sum(0).float().mean()
+    shown = {"gain_rate": trail.gain_rate((rollout.rewards * valid).sum(0), log_ratios)}
+    trail.follow(model)
+    targets = values[:-1] + advantages
+    descend(worker, rollout, replay, again, advantages * weights, targets, shown, whole_group=True)
+
+
+LEARNERS = {"rollouts": start_rollouts, "groups": start_groups, "held": start_held}
+
+
+def replay_held(model: ActorCritic, held: HeldNoise, rollout: Rollout) -> Replay:
+    """Each step carries its stretch's one choice, and the value at that stretch's start.
+
+    The critic also sees what the actor cannot: the episode's lead over its group.
+    """
+    (outputs, replay), valid = model.unroll(rollout), rollout.valid
+    shapes = model.actor.shapes(rollout.inputs)
+    shifts = (rollout.choices - outputs) * in_effect(rollout.inputs[:-1], valid)
+    values = replay.values + leads(rollout.rewards, valid) * (shapes @ model.lead_weights)
+    return Replay(
+        held.log_probs(shapes[:-1], shifts, valid),
         entropy=torch.zeros_like(replay.entropy),
         squared_mean=outputs[..., 1:].square().mean(dim=2),  # the level has to climb
+        values=values.gather(0, first_steps(held.stretch(shapes))),
     )
 
 
@@ -171,14 +193,16 @@ def descend(
     again: Callable[[Rollout], Replay],
     advantages: Tensor,
     targets: Tensor,
+    shown: dict[str, Tensor] | None = None,
     whole_group: bool = False,
 ) -> None:
     """`again` replays under newer weights. PPO takes a `whole_group` as it was scored."""
     args, valid, values = worker.args, rollout.valid, replay.values[:-1]
-    explained = {"explained_variance": explained_variance(values[valid].detach(), targets[valid])}
+    explained = explained_variance(values[valid].detach(), targets[valid])
+    shown = {"explained_variance": explained, **(shown or {})}
     if args.algo == "a3c":
         terms = a3c_terms(replay.log_probs[valid], values[valid], advantages[valid], targets[valid])
-        push(worker, terms | explained, replay, valid)
+        push(worker, terms | shown, replay, valid)
         return
     fixed = torch.stack([advantages, targets, replay.log_probs, values]).detach()  # [4, T, N]
     columns = valid.any(dim=0).nonzero()[:, 0].numpy()
@@ -188,7 +212,7 @@ def descend(
             new, kept = again(rollout.columns(index)), valid[:, index]
             steps: Any = (new.log_probs[kept], new.values[:-1][kept], *fixed[:, :, index][:, kept])
             terms = ppo_terms(*steps, clip=args.clip_coef, normalise=not whole_group)
-            push(worker, terms | explained, new, kept)
+            push(worker, terms | shown, new, kept)
             worker.model.pull(worker.shared_model)
 
 

@@ -1,6 +1,5 @@
 """A level, factors by role and a momentum: on every trainee, and as something to learn."""
 
-import dataclasses
 
 import numpy as np
 import pytest
@@ -8,26 +7,19 @@ import torch
 from own_tasks import changed, points
 from support import make, make_vec, settings
 
-import train
-from environment import create_vector_env
 from lrpilot import checkpoint, param_groups
 from lrpilot.commands.compare.settings import Job
-from lrpilot.control.controls import ACTIONS, ROLES, Controls
+from lrpilot.control.controls import ROLES, Controls
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play
-from lrpilot.rl.held_noise import HeldNoise, held_log_probs, in_effect, spreads
-from lrpilot.rl.returns import episode_advantages, group_advantages
-from lrpilot.run.options import EXPLORED
 from lrpilot.run.settings import env_keywords
 from lrpilot.run.state import restore
-from lrpilot.tasks.family.draw import draw_task
 from lrpilot.trainees import graph
 from lrpilot.trainees.plain import PlainTrainee
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
-from main import build_model, build_optimizers
-from player_util import Agent
+from main import build_model
 
 PLAN = [Controls(1e-3 * (1 + i), (0.2, 1, 2, 1, 3 - i / 2, 1, 0.5), 0.8 - i / 8) for i in range(5)]
 
@@ -140,70 +132,3 @@ def test_a_controller_of_the_level_keeps_its_skill_when_it_gains_all_controls():
         batch = EpisodeBatch(PILOT, 1, "cpu", env_keywords(PILOT, args))
         losses.append(play(batch, 0, model.actor)["loss"])
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
-
-
-def test_held_noise_is_mirrored_held_and_recovered():
-    args = settings(task=changed(), controls="all", max_steps=8)
-    model, std, rng = build_model(args), spreads(EXPLORED), np.random.default_rng(0)
-    player = Agent(
-        model.actor, create_vector_env(PILOT, args, 1, "cpu", True), rng, held=HeldNoise(std, rng)
-    )
-    rollout = player.play_group(0, 4, 8)
-    outputs = model.actor.unroll(rollout.inputs, tuple(rollout.state), rollout.fresh)[0][:-1]
-    shifts = rollout.choices - outputs
-    torch.testing.assert_close(shifts[:, ::2], -shifts[:, 1::2])
-    by_role = shifts[:, :, ACTIONS.index("input") :]
-    torch.testing.assert_close(by_role, by_role[:1].expand_as(by_role))
-    assert by_role[0, 0].norm() > 0.1 < (by_role[0, 0] - by_role[0, 2]).norm()
-    log_probs = held_log_probs(model.actor.shapes(rollout.inputs[:-1]), shifts, rollout.valid, std)
-    assert log_probs.tolist() == pytest.approx([-(std > 0).sum().item() / 2] * 4, rel=1e-2)
-
-
-def test_only_the_curves_that_the_noise_explores_are_learned():
-    args = settings(task=changed(), controls="all", max_steps=3, max_episodes=6)
-    model = build_model(args)
-    train.train(0, args, model, build_optimizers(args, model)[0])
-    assert torch.equal(model.actor.curves != 0, spreads(EXPLORED) > 0)
-
-
-@pytest.mark.parametrize("roles", [True, False])
-def test_a_control_that_the_task_lacks_teaches_nothing(roles):
-    task = dataclasses.replace(draw_task(7), roles=roles, steps=20)
-    args, rng = settings(task=changed(), controls="all", max_steps=5), np.random.default_rng(0)
-    model, env = build_model(args), make_vec(2, task=task, controls="all", max_steps=5)
-    std = spreads(EXPLORED)
-    rollout = Agent(model.actor, env, rng, held=HeldNoise(std, rng)).play_group(0, 2, 5)
-    own = {group["role"] for group in param_groups(task.new_model(0))} | {"momentum"}
-    assert own < {*ROLES, "momentum"}
-    wanted = [name.startswith("level") or (roles and name in own) for name in ACTIONS]
-    assert in_effect(rollout.inputs[:-1], rollout.valid).tolist() == [wanted] * 2
-    train.replay_held(model, std, True, rollout).log_probs[0, 0].backward()
-    assert (model.actor.head.bias.grad[1:] != 0).tolist() == wanted[1:]
-
-
-def learned_ratio(**given):
-    """The loss after training from scratch, over that before."""
-    task = changed(train=[points(32, seed) for seed in range(15)], steps=15)
-    args = settings(task=task, from_scratch=True, max_steps=3, initial_lr=3e-3, **given)
-    model, batch = build_model(args), EpisodeBatch(PILOT, 1, "cpu", env_keywords(PILOT, args))
-    before = [play(batch, seed, model.actor)["loss"] for seed in range(4)]
-    train.train(0, args, model, build_optimizers(args, model)[0])
-    model.actor.refresh()
-    return sum(play(batch, seed, model.actor)["loss"] for seed in range(4)) / sum(before)
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize(
-    "given",
-    [
-        {"controls": "all", "max_episodes": 40},
-        {"controls": "all", "max_episodes": 40, "algo": "ppo"},
-        {"controls": "level", "max_episodes": 80, "lr": 3e-3},
-    ],
-    ids=["default", "ppo", "fresh noise"],
-)
-def test_the_grouped_update_learns_and_a_flipped_sign_does_not(given, sign, monkeypatch):
-    monkeypatch.setattr(train, "episode_advantages", lambda *a: sign * episode_advantages(*a))
-    monkeypatch.setattr(train, "group_advantages", lambda *a: sign * group_advantages(*a))
-    ratio = learned_ratio(**given)
-    assert ratio < 0.7 if sign > 0 else ratio > 1

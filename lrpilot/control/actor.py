@@ -43,6 +43,7 @@ class ActorSpec:
     parts: list[int] | None = None  # the sizes of a discrete action's independent choices
     features: list[str] | None = None
     controls: list[str] | None = None
+    forgets: bool = False  # before each decision
 
     def __post_init__(self) -> None:
         if self.curves_at and not self.features:
@@ -209,7 +210,7 @@ class Actor(nn.Module):
     def step(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
         """One decision for [N, observations] normalised inputs."""
         encoded = self.encoder(inputs)
-        state = self.lstm(encoded, state)
+        state = self.lstm(encoded, None if self.spec.forgets else state)
         return self._outputs(inputs, encoded, state[0]), state
 
     def shapes(self, inputs: Tensor) -> Tensor:
@@ -226,6 +227,7 @@ class Actor(nn.Module):
         Returns the head's outputs and the LSTM's.
         """
         encoded = self.encoder(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
+        fresh = fresh | self.spec.forgets
         keep, memories, cell = (~fresh)[..., None], [], self.lstm
         weights = [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
         starts = sorted({0, *fresh.any(dim=1).nonzero()[:, 0].tolist()})

@@ -20,15 +20,16 @@ class Control(NamedTuple):
 
 # A checkpoint names its own controls, so rows may be added. One that it lacks stays neutral.
 CONTROLS = {
-    "level_offset": Control({"level": {"constant": 0.4}, "shape": {"tilt": 0.5, "bow": 0.5}}),
-    **{role: Control({"roles": {"constant": 0.6}}, shown_by=f"{role}_slope") for role in ROLES},
+    "level_offset": Control({"level": {"constant": 0.5}, "shape": {"tilt": 0.6, "bow": 0.6}}),
+    **{role: Control({"roles": {"constant": 0.9}}, shown_by=f"{role}_slope") for role in ROLES},
     # A factor on the number of steps that the momentum remembers.
-    "momentum": Control({"momentum": {"constant": 0.6}}, shown_by="own_momentum"),
+    "momentum": Control({"momentum": {"constant": 0.8}}, shown_by="own_momentum"),
     # A factor on the weight decay that the passes over the data call for.
     "decay": Control({"decay": {"constant": 0.9}}, shown_by="steers_decay"),
 }
 # The environment's action. Only the level's step compounds; `action_range` bounds it.
 ACTIONS = ("level_step", *CONTROLS)
+LEVEL_STEP_NOISE = 0.05  # held, it moves the level at which the controller settles by about 0.3
 
 
 class Controls(NamedTuple):

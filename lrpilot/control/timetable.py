@@ -1,6 +1,9 @@
 """The base schedule, and how it bends when a run's length is unknown or changes."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 WARMUP_SHARE = 0.1
 # A run without an end starts like one of OPEN_STEPS. Once it has made OPEN_DECISIONS of that run's
@@ -17,6 +20,11 @@ def warmup_and_decay(step: int, total_steps: int) -> float:
     """The base schedule: linear up to 1 over a tenth of the run, then linear towards 0."""
     warmup = max(1, round(WARMUP_SHARE * total_steps))
     return min((step + 1) / warmup, (total_steps - step) / (total_steps - warmup + 1))
+
+
+def stretch_at(progress: Any, stretches: int) -> np.ndarray:
+    """Which of a run's equal stretches begins at or before this share of it."""
+    return (np.asarray(progress) * stretches + 1e-5).astype(np.int64).clip(0, stretches - 1)
 
 
 @dataclass

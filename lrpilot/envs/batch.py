@@ -23,6 +23,7 @@ from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.family.draw import draw_task, with_pilot
 from lrpilot.tasks.making import find_device
 from lrpilot.tasks.tensors import TensorTask
+from lrpilot.trainees.average import WindowAverage
 from lrpilot.trainees.base import Trainees
 from lrpilot.trainees.graph import side_by_side
 from lrpilot.trainees.plain import PlainTrainee
@@ -49,6 +50,7 @@ class EpisodeBatch:
         self.spaces = env_spaces(env_id, self.options[0])
         self.direct = FORMULATIONS[env_id, "level"].rule.observes_validation
         self._scales = weakref.WeakKeyDictionary[BaseTask, RewardScale]()
+        self._averages = weakref.WeakKeyDictionary[Trainees, WindowAverage]()
         self.episodes: dict[int, Episode] = {}
         self.trainee_rows: dict[int, tuple[Trainees, int]] = {}
         self.tasks: dict[EnvOptions, list[BaseTask]] = {}
@@ -167,8 +169,17 @@ class EpisodeBatch:
         guarded |= pilot is not None
         plans = [drivers[row].plan() if row in drivers else [] for row in range(trainees.size)]
         window = trainees.train(plans, guard if guarded else None, self._validation_steps(rows))
-        validates = any(self.episodes[i].validates for i in rows)
-        return vars(window) | (self._validate(trainees) if validates else {})
+        return vars(window) | self._score_window(trainees, [self.episodes[i] for i in rows])
+
+    def _score_window(self, trainees: Trainees, episodes: list[Episode]) -> dict[str, Tensor]:
+        if episodes[0].options.stretches > 1 and not any(e.rule.finished for e in episodes):
+            if trainees not in self._averages or any(e.rule.decision == 1 for e in episodes):
+                self._averages[trainees] = WindowAverage(trainees.model_tensors())
+            self._averages[trainees].add()
+            if any(episode.ends_stretch for episode in episodes):
+                with self._averages[trainees].in_place():
+                    return self._validate(trainees)
+        return self._validate(trainees) if any(e.validates for e in episodes) else {}
 
     def _on_device(
         self, groups: dict[Trainees, Rows], work: Callable[[Trainees, Rows], dict[str, Tensor]]

@@ -12,6 +12,7 @@ from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
 from lrpilot.control.rules import OBSERVATION_BOUND, Reading, Rule
+from lrpilot.control.timetable import stretch_at
 from lrpilot.envs.options import EnvOptions
 from lrpilot.envs.returns import DIVERGED_RETURN, RewardScale
 from lrpilot.tasks.base import BaseTask
@@ -70,7 +71,15 @@ class Episode(ABC):
     def validates(self) -> bool:
         """Whether the current window ends with a validation, for the reward."""
         due = self.rule.decision % (self.options.val_freq or 1) == 0 and not self.waiting
-        return due or self.rule.finished
+        return due or self.rule.finished or self.ends_stretch
+
+    @property
+    def ends_stretch(self) -> bool:
+        """Whether the current window is the last of a stretch that others follow."""
+        rule = self.rule
+        begun = (rule.begin - rule.timetable.waited) / rule.planned_steps
+        before, after = stretch_at([begun, rule.progress], self.options.stretches)
+        return bool(after > before) and not rule.finished
 
     @property
     def validation_steps(self) -> list[int]:

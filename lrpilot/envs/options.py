@@ -65,6 +65,12 @@ class EnvOptions(TaskOptions):
         "(default: 1 in gymnasium.make, only at the end in the trainer)",
         COUNT,
     )
+    stretches: int = option(
+        1,
+        "with all controls: equal parts of a run. Each has noise and a reward of its own, from the "
+        "averaged weights, and the critic divides the credit",
+        up_to(8),
+    )
     initial_lr: float | None = option(
         None,
         "the first rate (default: a level of 1e-5 for LRPilot-v0, or 1e-3 when all controls are "
@@ -100,6 +106,8 @@ class EnvOptions(TaskOptions):
         says = [name for name in ("task", "family", "stand_in_widths") if getattr(self, name)]
         if len(says) > 1:
             return [f"{says[0]} and {says[1]} both say what to train. Leave one out."]
+        if self.stretches > 1 and (self.controls != "all" or self.max_steps < 2 * self.stretches):
+            return ["stretches needs all controls, and max_steps of at least twice its number."]
         if not FORMULATIONS[env_id, "level"].rule.observes_validation:
             return [f"lr_noise is not for {env_id}; leave it out."] if self.lr_noise else []
         given = {"family": self.family, "val_freq": (self.val_freq or 1) > 1}

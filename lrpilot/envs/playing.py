@@ -19,7 +19,13 @@ _CURVE_POINTS = 100
 def plain_batch(device: Any, options: EnvOptions) -> EpisodeBatch:
     """The same task, where an action of 0 gives plain warm-up and linear decay."""
     own = {field.name: getattr(options, field.name) for field in dataclasses.fields(EnvOptions)}
-    plain = {"controls": "level", "back_off": False, "lr_noise": 0.0, "action_range": None}
+    plain = {
+        "controls": "level",
+        "stretches": 1,
+        "back_off": False,
+        "lr_noise": 0.0,
+        "action_range": None,
+    }
     return EpisodeBatch(PILOT, 1, device, own | plain | {"val_freq": options.max_steps})
 
 

@@ -1,6 +1,7 @@
 """Returns and advantages. Rewards and flags are [T, N]; values are [T + 1, N]."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Keeps a group whose episodes end almost alike from having its noise blown up.
@@ -37,13 +38,37 @@ def _against_spread(rewards: Tensor) -> Tensor:
     return rewards / (rewards.sum(0).std(correction=0) + GROUP_SPREAD_FLOOR)
 
 
-def episode_advantages(rewards: Tensor, valid: Tensor) -> Tensor:
-    """[T, N]: at every step, how its whole episode did against the others of its group.
+def leads(rewards: Tensor, valid: Tensor) -> Tensor:
+    """[T + 1, N]: how far each episode is ahead of its group before each step."""
+    earned = F.pad(_against_spread(rewards * valid).cumsum(0), (0, 0, 1, 0))
+    return earned - earned.mean(dim=1, keepdim=True)
 
-    An episode that ends early is scaled up, so that in a mean over steps all count alike.
+
+def first_steps(stretch: Tensor) -> Tensor:
+    """[T, N]: for each step, the first one of its stretch."""
+    begins = F.pad(stretch[1:] != stretch[:-1], (0, 0, 1, 0))
+    return (torch.arange(len(stretch))[:, None] * begins).cummax(0).values
+
+
+def stretch_advantages(
+    rewards: Tensor, values: Tensor, valid: Tensor, stretch: Tensor, gamma: float, tau: float
+) -> tuple[Tensor, Tensor]:
+    """`group_advantages`, where a step is a whole stretch, given again for each of its decisions.
+
+    Also returns the weights by which all stretches count alike in a mean over the decisions.
     """
-    totals, lengths = _against_spread(rewards * valid).sum(0), valid.sum(0).clamp(min=1)
-    return ((totals - totals.mean()) * lengths.float().mean() / lengths).expand_as(rewards)
+
+    def summed(each: Tensor) -> Tensor:
+        zeros = rewards.new_zeros(int(stretch.max()) + 1, rewards.shape[1])
+        return zeros.scatter_add(0, stretch, each * valid)
+
+    lengths = summed(torch.ones_like(rewards))
+    begun = summed(values[:-1].gather(0, first_steps(stretch))) / lengths.clamp(min=1)
+    advantages = group_advantages(
+        summed(rewards), F.pad(begun, (0, 0, 0, 1)), lengths > 0, gamma, tau
+    )
+    weights = lengths.sum(0).mean() / lengths.clamp(min=1)
+    return advantages.gather(0, stretch), weights.gather(0, stretch)
 
 
 def group_advantages(

@@ -99,6 +99,7 @@ class Learning:
         "MLP", "the encoder before the LSTM; CONV is 2-D for images", choices=("MLP", "CONV")
     )
     hidden_size: int = option(64, "width of the encoder and the LSTM", up_to(2048))
+    memory: bool = option(True, "off clears the LSTM at each decision, to see what memory gives")
     seed: int = option(1, "seeds the weights, the episodes and the noise", WHOLE)
     num_envs: int = option(
         None,

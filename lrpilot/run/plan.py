@@ -23,6 +23,7 @@ _SAME_EVERYWHERE = (
     "env",
     "model",
     "hidden_size",
+    "memory",
     "algo",
     "controls",
     "load",

@@ -94,6 +94,10 @@ class Trainees(ABC):
         """Whether any weight at all had one in the last step. This waits for the device."""
         return any(grad is not None and bool(grad.any()) for grad in self._all_gradients(row))
 
+    def model_tensors(self) -> list[Tensor]:
+        """The weights and buffers of all rows, where they lie."""
+        return [*self.model.parameters(), *self.model.buffers()]
+
     def close(self) -> None:  # noqa: B027
         """Stop whatever feeds it. It can still be scored, and reset."""
 

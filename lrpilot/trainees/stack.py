@@ -75,6 +75,9 @@ class Stack(ResidentTrainees):
     def state_dict(self, row: int) -> dict[str, Tensor]:
         return {name: value[row].detach().clone() for name, value in self.tensors.items()}
 
+    def model_tensors(self) -> list[Tensor]:
+        return [self.flat, *self.fixed.values()]
+
     def output_weight(self) -> Tensor:
         return self.leaves[self.picks[self.plan.output_row][0]].detach().flatten(1)
 
