@@ -1,6 +1,5 @@
 """A level, factors by role and a momentum: on every trainee, and as something to learn."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -170,7 +170,7 @@ def recalled(monkeypatch, **given):
     train.train(0, args, model, build_optimizers(args, model)[0], reporter)
     model.actor.refresh()
     score = evaluate(model.actor, recall(), range(40))["reward_mean"]
-    print(score/.1,sum(metrics['gain_rate'] for metrics in gains) / 0.1)
+    print(score / 0.1, sum(metrics["gain_rate"] for metrics in gains) / 0.1)
     return score / 0.1, sum(metrics["gain_rate"] for metrics in gains) / 0.1
 
 
