@@ -135,7 +135,7 @@ def main() -> int:
     parser.add_argument("--sweeps", type=Path, default=SWEEPS, help="where sweeps are kept")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "Pilot")
+    warnings.filterwarnings("ignore", ".*pilot")
     sweeps, counts = Sweeps(args.sweeps), collections.Counter[str]()
     for problem in map(draw, range(args.first, args.first + args.runs)):
         verdict, scores = outcome(problem, args.contender, sweeps)

@@ -1,9 +1,8 @@
 """An optimizer with no settings: whitened AdamW, steered by a trained controller."""
 
-import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,14 +21,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ENDING = 0.02  # of the steps. GradScaler skips a few, so a loop may stop this much short
-_WORDS = {
-    "scheduler.step(loss)": "optimizer.step(loss=loss)",
-    "scheduler.": "optimizer.",
-    "PilotLR": "Pilot",
-    "Pass validate=, a function that returns the validation loss and logits.": (
-        "Pilot needs a controller of LRPilot-v0: train one with --trainee-optimizer pilot."
-    ),
-}
 
 
 class Unsteered(WhitenedAdamW):
@@ -65,20 +56,6 @@ def _groups(model: nn.Module, **to_roles: Any) -> list[dict[str, Any]]:
     return grouped((model.get_parameter(name), role) for name, role in roles.items())
 
 
-def _say(message: str) -> str:
-    for theirs, ours in _WORDS.items():
-        message = message.replace(theirs, ours)
-    return message
-
-
-@contextlib.contextmanager
-def _in_own_words() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(_say(str(error))) from None
-
-
 class _Steering(PilotLR):
     """The integrations drive it as they do any PilotLR, so all that follows a loss is here."""
 
@@ -87,9 +64,6 @@ class _Steering(PilotLR):
     def _introduction(self) -> str:
         length = f"for {self.total_steps:,} steps" if self.total_steps else "until decay()"
         return f"Pilot trains {length}, and sets the rates, the momentum and the weight decay."
-
-    def _warn(self, message: str) -> None:
-        super()._warn(_say(message))
 
     def _advance(self, steps: int) -> None:
         was_finished = self.finished
@@ -153,18 +127,17 @@ class Pilot(Unsteered):
     ) -> None:
         super().__init__(model, example=example, roles=roles)
         path = checkpoints.SHIPPED_PILOT if checkpoint is None else checkpoint
-        with _in_own_words():
-            self.scheduler = _Steering(
-                self,
-                total_steps,
-                steps_per_epoch=steps_per_epoch,
-                checkpoint=path,
-                max_lr=max_lr,
-                back_off=back_off,
-                process_group=process_group,
-                weight_decay=True,
-                verbose=verbose,
-            )
+        self.scheduler = _Steering(
+            self,
+            total_steps,
+            steps_per_epoch=steps_per_epoch,
+            checkpoint=path,
+            max_lr=max_lr,
+            back_off=back_off,
+            process_group=process_group,
+            weight_decay=True,
+            verbose=verbose,
+        )
         self.scheduler._controller = str(checkpoint or "the shipped one")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -198,7 +171,7 @@ class Pilot(Unsteered):
             self.scheduler.load_state_dict(saved)
 
     def __repr__(self) -> str:
-        return _say(repr(self.scheduler)).replace("Pilot, step", "step")
+        return f"Pilot(\n  {self.scheduler._status()})"
 
     @torch.compiler.disable
     def step(  # type: ignore[override]
@@ -207,12 +180,9 @@ class Pilot(Unsteered):
         """`loss` is the batch's. A closure's counts, unless one has been given or observed."""
         if closure is not None and not callable(closure):
             closure, loss = None, closure
-        with torch.enable_grad():
-            result = None if closure is None else closure()
-        self._update()
+        result = self._step(closure)
         unheard = loss is None and not self.scheduler._losses.observed
-        with _in_own_words():
-            self.scheduler.step(result if unheard and isinstance(result, Tensor | float) else loss)
+        self.scheduler.step(result if unheard and isinstance(result, Tensor | float) else loss)
         return result
 
     def observe(self, loss: Tensor | float) -> None:

@@ -1,6 +1,5 @@
 """A trained controller as an ordinary PyTorch scheduler."""
 
-import functools
 import math
 import os
 import sys
@@ -15,21 +14,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lrpilot import checkpoint as checkpoints
-from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.driver import EpisodeDriver
-from lrpilot.control.formulations import ENV_IDS, make_rule
-from lrpilot.control.rules import Reading, Rule
+from lrpilot.control.formulations import ENV_IDS
+from lrpilot.control.rules import Reading
 from lrpilot.control.stored import check_state, driver_from_state, driver_state, packed
-from lrpilot.control.timetable import OPEN_STEPS
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
 from lrpilot.watch import history, misuse, summary
 from lrpilot.watch.alerts import Alerts
-from lrpilot.watch.groups import own_momentum, role_of
 from lrpilot.watch.losses import Losses
+from lrpilot.watch.planning import measure_again, planned, rule_maker
 from lrpilot.watch.ranks import Ranks, is_first
 from lrpilot.watch.sensor import Sensor
-from lrpilot.watch.sizes import before_steps, decay_unit, gain_boost
+from lrpilot.watch.sizes import before_steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -85,24 +82,14 @@ class PilotLR(LRScheduler):
         settings = state["settings"]
         if settings["env"] not in ENV_IDS:
             raise UserError(f"{path} was trained on {settings['env']}; use one of {ENV_IDS}.")
-        self._make_rule = functools.partial(
-            make_rule,
-            settings["env"],
-            decisions=settings["max_steps"],
-            action_range=settings["action_range"],
-            first=settings["initial_lr"],
-            adaptive=traits.adaptive,
-            controls=settings["controls"],
-            momentum=own_momentum(optimizer, traits) if momentum else None,
-            has_roles=any(map(role_of, optimizer.param_groups)),
-            plain_steps=traits.plain_steps,
-        )
+        self._make_rule = rule_maker(settings, optimizer, traits, momentum, weight_decay)
         self.optimizer = optimizer
-        rule = self._new_rule(steps_per_epoch, decay_unit(optimizer) if weight_decay else None)
+        rule = planned(self._make_rule, self._asked_steps, steps_per_epoch, max_lr)
         if rule.observes_validation and validate is None:
             raise UserError(
-                f"{path} observes validation data. Pass validate=, a function that returns the "
-                "validation loss and logits."
+                f"{path} observes validation data. Pass validate= to PilotLR, a function that "
+                "returns the validation loss and logits. For Pilot, train another with "
+                "--trainee-optimizer pilot."
             )
         self._driver = EpisodeDriver(rule, back_off)
         self._actor = checkpoints.actor_of(state)
@@ -120,25 +107,9 @@ class PilotLR(LRScheduler):
         if weight_decay or getattr(rule, "gain_boost", 1) != 1:
             before_steps(self._sensor.optimizer, self._measure_again)
 
-    def _new_rule(self, steps_per_epoch: float | None, unit: float | None) -> Rule:
-        rule = self._make_rule(self._asked_steps or OPEN_STEPS)
-        rule.max_lr = math.inf if self._max_lr is None else float(self._max_lr)
-        rule.timetable.open_ended = self._asked_steps is None
-        if isinstance(rule, AllControlsRule):
-            rule.steps_per_epoch, rule.decay_unit = steps_per_epoch and float(steps_per_epoch), unit
-            rule.gain_boost = gain_boost(self.optimizer)
-        return rule
-
     def _measure_again(self) -> None:
-        """The first weights may have come since the set-up: from a file, or from DDP's rank 0."""
-        rule, groups = self._driver.rule, self._sensor.optimizer.param_groups
-        if self.last_epoch or not isinstance(rule, AllControlsRule):
-            return
-        if any(group["lr"] for group in groups):  # torch.distributed.checkpoint steps at 0
-            unit = rule.decay_unit and (decay_unit(self.optimizer) or 0.0)
-            if (sizes := (unit, gain_boost(self.optimizer))) != (rule.decay_unit, rule.gain_boost):
-                rule.decay_unit, rule.gain_boost = sizes
-                self._writer.write(self._driver.controls(), rule.max_lr)
+        if not self.last_epoch and measure_again(rule := self._driver.rule, self.optimizer):
+            self._writer.write(self._driver.controls(), rule.max_lr)
 
     def start_over(self, total_steps: int | None, steps_per_epoch: float | None = None) -> None:
         """Before the first step, for a framework that learns these late: as if built with them.
@@ -150,14 +121,18 @@ class PilotLR(LRScheduler):
         misuse.check("steps_per_epoch", steps_per_epoch, POSITIVE)
         self._asked_steps, old = misuse.checked_length(total_steps), self._driver.rule
         known = getattr(old, "steps_per_epoch", None)
-        rule = self._new_rule(known or steps_per_epoch, getattr(old, "decay_unit", None))
+        rule = planned(self._make_rule, self._asked_steps, known or steps_per_epoch, self._max_lr)
         self._driver = EpisodeDriver(rule, back_off=self._driver.alarm is not None)
         self._memory = self._actor.initial_state(1)
         self._decide()
         self._write_controls()
 
     def __repr__(self) -> str:
-        return f"PilotLR({summary.status(self._driver, self._writer, self._controller)})"
+        name = summary.name_of(self._writer.optimizer)
+        return f"PilotLR(\n  {name}, {self._status()})"
+
+    def _status(self) -> str:
+        return summary.status(self._driver, self._writer, self._controller)
 
     @property
     def history(self) -> list[dict[str, Any]]:

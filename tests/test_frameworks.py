@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import ROOT
 
-pytestmark = pytest.mark.filterwarnings("error:PilotLR")
+pytestmark = pytest.mark.filterwarnings("error:.*pilot")
 
 
 def example(name):

@@ -15,7 +15,7 @@ from lrpilot.control.formulations import PILOT, make_rule
 from lrpilot.control.stored import check_state, controls_of
 from lrpilot.control.timetable import warmup_and_decay
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*PilotLR")
+pytestmark = pytest.mark.filterwarnings("ignore:.*pilot")
 
 
 def trained(seed=1, **settings):

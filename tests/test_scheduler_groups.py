@@ -12,7 +12,7 @@ from lrpilot import param_groups
 from lrpilot.watch.groups import own_momentum
 from lrpilot.watch.traits import momentum_of
 
-pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
+pytestmark = pytest.mark.filterwarnings("error:.*pilot")
 SGD = partial(optim.SGD, lr=0.1, momentum=0.9)
 
 

@@ -22,7 +22,7 @@ from lrpilot.control.stored import controls_of
 from lrpilot.envs import DISCRETE
 from lrpilot.errors import UserError
 
-pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
+pytestmark = pytest.mark.filterwarnings("error:.*pilot")
 
 
 @contextlib.contextmanager
@@ -107,7 +107,7 @@ def test_other_schedulers_are_refused():
         run = reporting(lambda run, loss: (run.scheduler.observe(loss), run.chain.step()))
         both = [run.scheduler, lr_scheduler.ExponentialLR(run.optimizer, 0.9)]
         run.chain = lr_scheduler.ChainedScheduler(both[::order])
-        with pytest.raises(UserError, match="Something besides PilotLR"):
+        with pytest.raises(UserError, match="Something besides lrpilot"):
             run.run(4)
 
 

@@ -18,7 +18,7 @@ from lrpilot.watch.groups import is_adaptive, own_momentum
 from lrpilot.watch.probe import Probe
 from lrpilot.watch.traits import traits_of
 
-pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
+pytestmark = pytest.mark.filterwarnings("error:.*pilot")
 
 NESTEROV = partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True)
 KINDS = {

@@ -35,7 +35,7 @@ STEPS = 30
 some_step = st.integers(0, STEPS - 1)
 
 
-@pytest.mark.filterwarnings("ignore:.*PilotLR")
+@pytest.mark.filterwarnings("ignore:.*pilot")
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     make=st.sampled_from(OPTIMIZERS),

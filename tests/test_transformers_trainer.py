@@ -20,7 +20,7 @@ from lrpilot.control.stored import check_state
 from lrpilot.errors import UserError
 from lrpilot.integrations.transformers import PilotMixin, PilotTrainer
 
-pytestmark = pytest.mark.filterwarnings("error:.*PilotLR")
+pytestmark = pytest.mark.filterwarnings("error:.*pilot")
 TEXT = torch.randint(16, (18, 6), generator=torch.Generator().manual_seed(0))
 ROWS = [{"input_ids": row, "labels": row} for row in TEXT]
 

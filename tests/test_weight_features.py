@@ -84,7 +84,7 @@ def test_a_validation_loss_is_read_in_any_unit(weight):
     assert not watched(weight).seen["has_validation"]
 
 
-@pytest.mark.filterwarnings("ignore:PilotLR sees weights")
+@pytest.mark.filterwarnings("ignore:lrpilot sees weights")
 @pytest.mark.parametrize("scale", [1e-2, 1, 1e2])
 def test_the_level_stops_where_one_step_would_replace_the_weights(weight, scale):
     def put_back(step, data, scheduler):

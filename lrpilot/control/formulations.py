@@ -58,15 +58,16 @@ def make_rule(
     has_roles: bool = True,
     usual_first: float | None = None,
     plain_steps: int = 0,
+    **more: float | None,
 ) -> Rule:
     """`momentum` is the optimizer's own, to steer from.
 
     `first` is the first level or rate, as the user chose it. Without it the run starts from
     `usual_first`, which SGD may take in the loss's unit. An adaptive optimizer may start with
-    `plain_steps` of SGD.
+    `plain_steps` of SGD. `more` are fields of the rule of all controls, which others go without.
     """
     kind = FORMULATIONS[env_id, controls]
-    facts = {"adaptive": adaptive, "own_momentum": momentum, "has_roles": has_roles}
+    facts = {"adaptive": adaptive, "own_momentum": momentum, "has_roles": has_roles, **more}
     facts["discrete"] = kind.action == "choice"
     facts["probes"] = 0 if first else plain_steps if adaptive else 1
     wanted: Any = {f.name: facts[f.name] for f in dataclasses.fields(kind.rule) if f.name in facts}

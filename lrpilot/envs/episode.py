@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
 from lrpilot.control.rules import OBSERVATION_BOUND, Reading, Rule
@@ -45,10 +44,16 @@ class Episode(ABC):
         traits, usual = task.traits, None if options.initial_lr else self._first_level()
         shape = (task.steps, options.max_steps, options.action_range, options.initial_lr)
         steered = (options.controls, traits.momentum, traits.has_roles)
-        rule = make_rule(env_id, *shape, traits.adaptive, *steered, usual)
-        if isinstance(rule, AllControlsRule):
-            rule.steps_per_epoch, rule.decay_unit = task.steps_per_epoch, traits.decay_unit
-            rule.gain_boost = traits.gain_boost
+        rule = make_rule(
+            env_id,
+            *shape,
+            traits.adaptive,
+            *steered,
+            usual,
+            steps_per_epoch=task.steps_per_epoch,
+            decay_unit=traits.decay_unit,
+            gain_boost=traits.gain_boost,
+        )
         backs_off = FORMULATIONS[env_id, options.controls].backs_off
         self.driver = EpisodeDriver(
             rule, backs_off if options.back_off is None else options.back_off

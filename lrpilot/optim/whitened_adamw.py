@@ -63,6 +63,10 @@ class WhitenedAdamW(Optimizer):
         return 1 / origin.typical_size(layers, tables)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        """For a subclass too: torch wraps each class's `step`, so its hooks would run twice."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._update()

@@ -32,30 +32,30 @@ class Alerts:
         if len(recent := levels[-_BOUND_DECISIONS:]) == _BOUND_DECISIONS:
             if min(recent) > high / 2:
                 yield (
-                    "PilotLR's level sits at its upper bound: the steps still look too small. If "
+                    "lrpilot's level sits at its upper bound: the steps still look too small. If "
                     "the targets are large, standardise them. If only a few weights learn, pass "
                     f"max_lr.{rescale}"
                 )
             if max(recent) < 2 * low:
                 yield (
-                    "PilotLR's level sits at its lower bound: the steps still look too large. "
+                    "lrpilot's level sits at its lower bound: the steps still look too large. "
                     f"Check the loss and the gradients for inf and NaN.{rescale}"
                 )
         if self.still >= _STILL_DECISIONS:
             yield (
-                "PilotLR sees weights that do not move, so it cannot judge the rate and may raise "
+                "lrpilot sees weights that do not move, so it cannot judge the rate and may raise "
                 "it too far. If only a few rows of a table learn, make those a parameter of their "
                 f"own, or pass max_lr. Keep the weights in float32.{rescale}"
             )
         if rule.timetable.waited > min(_WAITED_STEPS, rule.total_steps / 2):
             yield (
-                "PilotLR is waiting for a gradient, and the weights do not move. Unless the loss "
+                "lrpilot is waiting for a gradient, and the weights do not move. Unless the loss "
                 "is meant to be off, check that backward() comes before optimizer.step() and "
                 "zero_grad() does not, and that the optimizer holds this model's weights."
             )
         if len(list(itertools.islice(back_offs, _BACK_OFFS))) == _BACK_OFFS:
             yield (
-                "PilotLR has backed off repeatedly, because the loss keeps blowing up. Check the "
+                "lrpilot has backed off repeatedly, because the loss keeps blowing up. Check the "
                 "data for NaN, standardise the inputs and targets, clip the gradients or pass "
                 f"max_lr. If the loss jumps by design, pass back_off=False.{rescale}"
             )

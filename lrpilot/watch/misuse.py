@@ -21,24 +21,24 @@ _EVERY_STEP = (
 NEVER_CALLED = f"PilotLR.step() has not been called yet, so the rate is not moving. {_EVERY_STEP}"
 MISSED_STEPS = "PilotLR.step() should follow every optimizer step, not every epoch."
 NO_STEPS = (
-    "PilotLR has seen no optimizer.step(), so the rate is not moving. Build it on the optimizer "
+    "lrpilot has seen no optimizer.step(), so the rate is not moving. Build it on the optimizer "
     "that takes the steps, and check that GradScaler is not skipping them all."
 )
 NO_LOSS = (
-    "PilotLR has not been given the loss, and chooses worse without it. Call "
-    "scheduler.step(loss), or scheduler.observe(loss) where a framework calls step()."
+    "lrpilot has not been given the loss, and chooses worse without it. Call its step(loss=loss), "
+    "or observe(loss) where a framework calls step()."
 )
 EPOCH = (
-    "PilotLR.step() was given an epoch or a step number. It counts steps itself, and takes the "
-    "batch's loss, as a tensor or a float: call scheduler.step(loss)."
+    "step() was given an epoch or a step number. lrpilot counts steps itself, and takes the "
+    "batch's loss, as a tensor or a float: call step(loss=loss)."
 )
 SEQUENTIAL = (
     "PilotLR cannot run inside SequentialLR, or have its last_epoch set. It has its own warm-up "
     "and decay, so use it alone. To resume, call load_state_dict."
 )
 OTHER_WRITER = (
-    "Something besides PilotLR sets the optimizer's rate at every step: another scheduler, "
-    "ChainedScheduler or a warm-up in the loop. Remove it: PilotLR has its own warm-up and decay, "
+    "Something besides lrpilot sets the optimizer's rate at every step: another scheduler, "
+    "ChainedScheduler or a warm-up in the loop. Remove it: lrpilot has its own warm-up and decay, "
     "keeps the ratios between the groups' first rates, and takes max_lr."
 )
 RATE_IN_GRAPH = (
@@ -46,11 +46,10 @@ RATE_IN_GRAPH = (
     'lr=torch.tensor(1e-3, device="cuda"), which PilotLR updates in place.'
 )
 PAST_THE_END = (
-    "PilotLR is past total_steps={}; the last rate holds. Call scheduler.replan(total_steps) to "
-    "train on."
+    "lrpilot is past total_steps={}; the last rate holds. Call replan(total_steps) to train on."
 )
 RESUMED_PAST_THE_END = (
-    "PilotLR was built with total_steps={}, but is resumed at step {}, so it keeps the saved {}. "
+    "lrpilot was given total_steps={}, but is resumed at step {}, so it keeps the saved {}. "
     "Give the whole run's length."
 )
 _IDLE_CALLS = 100

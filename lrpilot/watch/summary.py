@@ -11,7 +11,7 @@ from lrpilot.watch.nesting import algorithm_of
 from lrpilot.watch.traits import momentum_of
 
 
-def _name(optimizer: Optimizer) -> str:
+def name_of(optimizer: Optimizer) -> str:
     return type(algorithm_of(optimizer)).__name__
 
 
@@ -32,7 +32,7 @@ def takeover(driver: EpisodeDriver, writer: GroupWriter) -> str:
     if driver.controls().weight_decay is not None:
         rest += " It sets the weight decay too."
     return (
-        f"PilotLR takes over {_name(writer.optimizer)} {length}: {rates}, the warm-up and the "
+        f"PilotLR takes over {name_of(writer.optimizer)} {length}: {rates}, the warm-up and the "
         f"decay. {own} {rest}"
     )
 
@@ -49,7 +49,7 @@ def status(driver: EpisodeDriver, writer: GroupWriter, controller: str) -> str:
     steered = "left alone" if driver.controls().momentum is None else "steered"
     decay = driver.controls().weight_decay
     lines = [
-        f"{_name(writer.optimizer)}, step {driver.step:,} of {length}",
+        f"step {driver.step:,} of {length}",
         f"controller: {controller}",
         f"level: {rule.level:.3g}" + (f", max_lr {rule.max_lr:g}" * math.isfinite(rule.max_lr)),
         f"rates: {by_group}",
@@ -57,4 +57,4 @@ def status(driver: EpisodeDriver, writer: GroupWriter, controller: str) -> str:
         *([] if decay is None else [f"weight decay: {decay:.3g}"]),
         "history: " + ", ".join(f"{reason} x{count}" for reason, count in events.items()),
     ]
-    return "".join(f"\n  {line}" for line in lines) + "\n"
+    return "\n  ".join(lines) + "\n"

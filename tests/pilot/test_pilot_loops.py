@@ -225,11 +225,11 @@ def test_what_it_says(capsys):
     assert repr(run.optimizer).startswith("Pilot(\n  step 24 of 24\n  controller: the shipped one")
     assert "\n  weight decay: " in repr(run.optimizer)
     assert "weight decay" in [panel.get_ylabel() for panel in run.optimizer.plot().axes]
-    with pytest.warns(UserWarning, match=r"Pilot is past .* optimizer\.replan"):
+    with pytest.warns(UserWarning, match=r"lrpilot is past .* Call replan"):
         run.run(1)
     silent = Run()
     silent.backward()
-    with pytest.warns(UserWarning, match=r"Pilot has not .* optimizer\.step\(loss=loss\)"):
+    with pytest.warns(UserWarning, match=r"lrpilot has not .* step\(loss=loss\)"):
         list(map(silent.optimizer.step, [None] * 5))
 
 
