@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.recipes import language
+from benchmarks.recipes.language import _TOPICS, Transformer, letters
 from benchmarks.recipes.parts import ADAMW, cifar_name, dealt, images, recipe
 from benchmarks.recipes.selection import _Classifier
 from lrpilot.tasks.family import networks, problems
@@ -48,9 +48,9 @@ def _convnet(width, steps, scored, device):
 
 
 def _language_model(width, steps, scored, device):
-    train, *held_out = language.letters()
+    train, *held_out = letters()
     parts = [train, *(tuple(column[:scored] for column in part) for part in held_out)]
-    build = functools.partial(language.Transformer, width, 2)
+    build = functools.partial(Transformer, width, 2)
     return _task(f"language model of width {width}", build, parts, 8, steps, clip=1.0)
 
 
@@ -62,7 +62,7 @@ def _fine_tuning(source, examples, steps, device):
     logging.disable_progress_bar()
     body = AutoModel.from_pretrained(source, num_hidden_layers=1, add_pooling_layer=False)
     tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    texts = [" ".join(re.findall("[A-Za-z]{2,}", topics[key])) for key in language._TOPICS.split()]
+    texts = [" ".join(re.findall("[A-Za-z]{2,}", topics[key])) for key in _TOPICS.split()]
     tokens = [tokenizer(text, add_special_tokens=False, verbose=False).input_ids for text in texts]
     pieces = [torch.tensor(ids).unfold(0, 11, 11)[:200] for ids in tokens]
     y = torch.cat([torch.full((len(part),), label) for label, part in enumerate(pieces)])
