@@ -1,7 +1,6 @@
 """Teach the shipped controller more, and save the result for `main.py --load`.
 
-Only tasks of the hard kinds are swept: tables, sines, constants, toys, a hovering loss and repeated
-data. On the others it is held to what it did before, unless --sweep-all is given.
+Only the kinds of task that --sweep names are swept. On the others it is held to what it did before.
 """
 
 import copy
@@ -31,7 +30,7 @@ from lrpilot.tasks.family.draw import (
 from main import build_model
 from model import ActorCritic
 from scripts.supervised.imitate import REAL_COUNT, imitate
-from scripts.supervised.library import FIRST_FITTED_SEED, Family
+from scripts.supervised.library import FIRST_FITTED_SEED, KINDS, Family
 
 _TOY_COUNT = 0.4  # they are cheap to sweep, and rare in use
 
@@ -42,7 +41,12 @@ class Refit:
 
     pilot: bool = option(False, "for Pilot, and not for PilotLR", action="store_true")
     start: str = option(str(checkpoint.SHIPPED), "the controller to start from")
-    sweep_all: bool = option(False, "for a start that knows another optimizer", action="store_true")
+    sweep: tuple[str, ...] = option(
+        KINDS[1:],
+        "kinds of task; unusual are sines, constants, toys and a hovering loss",
+        (lambda names: set(names) <= set(KINDS), "among " + ", ".join(KINDS)),
+        nargs="+",
+    )
     tasks: int = option(200, "tasks of the family", COUNT)
     rare: int = option(60, "further tasks of sines, constants or a hovering loss", WHOLE)
     generative: int = option(0, "further tasks that are mostly well trained already", WHOLE)
@@ -89,7 +93,7 @@ def main() -> None:
         raise UserError(f"{own.save_model_dir} holds a run. Choose another --save-model-dir.")
     torch.set_num_threads(1)
     restore(checkpoint.load(own.start), start := build_model(args), [])
-    family, seeds = Family(Path(own.sweeps), own.download, own.pilot, own.sweep_all), _seeds(own)
+    family, seeds = Family(Path(own.sweeps), own.download, own.pilot, own.sweep), _seeds(own)
     sweeps = dict(zip(seeds, family.sweeps(seeds, start.actor), strict=True))
     real = [own.download and seed % PRETRAINED_EVERY == 0 for seed in seeds]
     runs, counts = list(sweeps.values()), [REAL_COUNT if is_real else 1.0 for is_real in real]

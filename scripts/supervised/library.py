@@ -1,6 +1,7 @@
 """Sweeps of the family's tasks, made in parallel and kept in a folder."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from scripts.supervised.sweep import Sweep, practise, sweep
 # A controller is reported on the first of these, and fitted to seeds from the second on.
 REPORTED_SEEDS = range(10_000, 10_100)
 FIRST_FITTED_SEED = REPORTED_SEEDS.stop
+KINDS = ("all", "tables", "unusual", "repeating")
 _DECIDING_CODE = (
     "lrpilot/tasks/family/*.py",
     "scripts/supervised/sweep.py",
@@ -36,11 +38,12 @@ def _listed(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return {n: a.astype(float).round(7 if n == "losses" else 4).tolist() for n, a in arrays.items()}
 
 
-def _is_new(task: TensorTask) -> bool:
-    """Whether it is of a kind that a controller from the warm start gets wrong."""
+def _kinds(task: TensorTask) -> set[str]:
+    """Among `KINDS`."""
+    unusual = task.name.startswith(("sines", "constants", "toy")) or getattr(task, "hover", 0)
     repeats = task.steps > 3 * (task.steps_per_epoch or math.inf)
-    unusual = task.name.startswith(("table", "sines", "constants", "toy"))
-    return repeats or unusual or bool(getattr(task, "hover", 0))
+    flags = (True, task.name.startswith("table"), unusual, repeats)
+    return set(itertools.compress(KINDS, flags))
 
 
 def _packed(actor: Actor) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -58,7 +61,7 @@ class Family:
     folder: Path
     download: bool = False
     pilot: bool = False
-    sweep_all: bool = False
+    swept: tuple[str, ...] = KINDS
 
     def _task(self, seed: int) -> TensorTask:
         task = draw_task(seed, download=self.download)
@@ -66,7 +69,7 @@ class Family:
 
     def _sweep(self, teacher: Any, seed: int) -> dict[str, Any]:
         task, actor = self._task(seed), teacher and _unpacked(*teacher)
-        if actor and not self.sweep_all and not _is_new(task):
+        if actor and _kinds(task).isdisjoint(self.swept):
             return self._practise(teacher, seed, task) | {"targets": [], "losses": []}
         return _listed(vars(sweep(task, seed, actor)))
 
@@ -78,12 +81,12 @@ class Family:
         root, packed = Path(__file__).parents[2], actor and _packed(actor)
         code = [path.read_bytes() for glob in _DECIDING_CODE for path in sorted(root.glob(glob))]
         weights = [array.tobytes() for array in packed[1].values()] if packed else []
-        content = digest([code, self.download, self.pilot, self.sweep_all, *weights])
+        content = digest([code, self.download, self.pilot, self.swept, *weights])
         jobs: Any = {digest([content, s]): functools.partial(job, packed, s) for s in seeds}
         return Store(self.folder / f"{name}.jsonl").fill(jobs, cores(), name)
 
     def sweeps(self, seeds: Iterable[int], teacher: Actor | None = None) -> list[Sweep]:
-        """A `teacher` sets all but the level. Tasks that it knows get its runs, and no sweep."""
+        """A `teacher` sets all but the level. Tasks that are not `swept` get its runs."""
         return [
             Sweep(**{name: np.array(record[name], kind) for name, kind in _TYPES.items()})
             for record in self._records("sweeps", self._sweep, seeds, teacher)
