@@ -170,7 +170,6 @@ def recalled(monkeypatch, **given):
     train.train(0, args, model, build_optimizers(args, model)[0], reporter)
     model.actor.refresh()
     score = evaluate(model.actor, recall(), range(40))["reward_mean"]
-    print(score / 0.1, sum(metrics["gain_rate"] for metrics in gains) / 0.1)
     return score / 0.1, sum(metrics["gain_rate"] for metrics in gains) / 0.1
 
 
@@ -219,5 +218,4 @@ def test_the_grouped_update_learns_and_a_flipped_sign_does_not(given, sign, monk
     )
     monkeypatch.setattr(train, "group_advantages", lambda *a: sign * group_advantages(*a))
     ratio = learned_ratio(**given)
-    print("RATIO", ratio)
     assert ratio < 0.7 if sign > 0 else ratio > 1
