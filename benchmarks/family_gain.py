@@ -40,7 +40,7 @@ def main():
         checkpoint.actor_of(checkpoint.load(args.start)),
     )
     options = {"family": True, "controls": "all", "val_freq": state["settings"]["max_steps"]}
-    options["trainee_optimizer"] = state["settings"]["trainee_optimizer"]
+    options["trainee_optimizer"] = state["settings"].get("trainee_optimizer", "adam")
     batch = EpisodeBatch(PILOT, 1, "cpu", options)
     actors = (checkpoint.actor_of(state), start, level_alone(start))
     rows = [

@@ -28,7 +28,7 @@ TITLES = {
     10004: "8 of 1061 rows on new words, adagrad, 123 steps of 16",
     10006: "partly trained mlp 3x32 (batch norm) on clothes, muon, 50 steps of 32",
     10008: "constants beside an mlp on a law, adam, 500 steps of 32",
-    10011: "table of 739 rows on clicks, adam, 398 steps of 128",
+    10011: "table factors of 739 rows on clicks, adagrad, 117 steps of 128",
     10012: "patch transformer 2x32 on clothes, adam, 217 steps of 8",
     10020: "lstm 64 on language, adamw, 70 steps of 8",
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,13 +10,22 @@ from scheduler_runs import Run, assert_close, through_a_file
 
 from benchmarks import small_runs
 from benchmarks.small_problems import OPTIMIZERS, Problem, Trial, draw
-from lrpilot import PilotLR, param_groups
+from lrpilot import PilotLR, checkpoint, param_groups
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import PILOT, make_rule
 from lrpilot.control.stored import check_state, controls_of
 from lrpilot.control.timetable import warmup_and_decay
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pilot")
+
+
+@pytest.fixture(autouse=True)
+def one_controller(monkeypatch):
+    """These runs are chaotic, so each reaches its guard only under the controller it was met with.
+
+    benchmarks/small_runs.py counts the runs that the shipped one ruins.
+    """
+    monkeypatch.setattr(checkpoint, "SHIPPED", Path(__file__).parent / "files/controller-0.1.0.dat")
 
 
 def trained(seed=1, **settings):

@@ -29,7 +29,7 @@ from lrpilot.control.stored import check_state
 from lrpilot.errors import UserError
 from lrpilot.integrations.lightning import PilotCallback
 
-pytestmark = pytest.mark.filterwarnings("error:.*pilot")
+pytestmark = pytest.mark.filterwarnings("error:(PilotLR|lrpilot)")
 EPOCH = DataLoader(range(12), batch_size=None)
 
 

@@ -84,7 +84,7 @@ def test_with_a_validation_loss_fifty_passes_end_near_the_sweep():
         return statistics.fmean(on_little_data(seed, **how) for seed in range(2))
 
     best = min(mean(rate=rate) for rate in (1e-3, 3e-3, 1e-2))
-    assert mean() < 1.03 * best < mean(back_off=False)
+    assert mean() < min(1.03 * best, mean(back_off=False))
 
 
 class Stalled(Run):

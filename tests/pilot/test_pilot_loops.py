@@ -206,7 +206,7 @@ def with_a_scheduler():
         (lambda: PilotLR(Pilot(network(), 9), 9), "Pilot steers itself"),
         (replaced, "no longer the model's"),
         (captured, "Pilot's step cannot be captured in a CUDA graph"),
-        (with_a_scheduler, "besides Pilot sets the optimizer's rate"),
+        (with_a_scheduler, "besides lrpilot sets the optimizer's rate"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(misuse, words):
