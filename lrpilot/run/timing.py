@@ -54,5 +54,6 @@ def _time_task(batch: EpisodeBatch, seed: int) -> np.ndarray:
             break
     validation = _timed(lambda: trainees.score("val").loss.cpu())
     validations = 1 + max(task.validations, 1) + (options.max_steps - 1) // (options.val_freq or 1)
+    validations += options.stretches - 1
     overhead = _timed(task.new_model, seed) + _DECISION_SECONDS * min(options.max_steps, steps)
     return steps * np.min(rounds[-2:], axis=0) + validations * validation + overhead
