@@ -105,7 +105,7 @@ def start_rollouts(worker: Worker, player: Agent) -> Learner:
 
 
 def update_on_rollout(worker: Worker, rollout: Rollout) -> None:
-    """A stretch of any episodes, against the critic, whose unit is the returns' spread."""
+    """Some steps of any episodes, against the critic, whose unit is the returns' spread."""
     args, model, ends = worker.args, worker.model, (rollout.terminated, rollout.truncated)
     replay, rewards = model(rollout), rollout.rewards
     mean, std = (moment.item() for moment in model.returns.moments())

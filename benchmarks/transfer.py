@@ -1,7 +1,8 @@
 """Train on narrow, short stand-ins, and deploy on the target: `python main.py --target`.
 
 Every figure is a test loss on the target, in a plain loop with `PilotLR`, on fresh paired seeds.
-Results are kept in --results, so the same command resumes. --controllers takes what is trained.
+Results are kept in --results, so the same command resumes. The trained controllers go to
+--controllers and are not in the repository, so for more seeds name another --results.
 """
 
 import argparse
