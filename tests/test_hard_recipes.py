@@ -68,8 +68,7 @@ def final_loss(recipe, way):
     ("recipe", "rate", "most"), [(sines, 3e-3, 1.6), (constant, 0.1, 1.15), (hovering, 0.03, 1.15)]
 )
 def test_one_run_is_near_the_sweep(recipe, rate, most):
-    """Pilot still misses the level on these sines, and ends at 1.45."""
+    """Pilot still misses the level on these sines, and ends at 1.40."""
     best = min(final_loss(recipe, rate * factor) for factor in (1 / 3, 1.0, 3.0))
     assert final_loss(recipe, Pilot) < most * best
-    if recipe is not sines:  # on which PilotLR ends at twice the best; on the constant, at 1.18
-        assert final_loss(recipe, PilotLR) < 1.3 * best
+    assert final_loss(recipe, PilotLR) < 1.15 * best
