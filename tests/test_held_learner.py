@@ -201,12 +201,17 @@ def test_the_updates_estimate_what_they_gain(monkeypatch):
 def learned_ratio(**given):
     """The loss after training from scratch, over that before."""
     task = changed(train=[points(32, seed) for seed in range(15)], steps=15)
-    args = settings(task=task, from_scratch=True, initial_lr=3e-3, **{"max_steps": 3} | given)
+    args = settings(task=task, from_scratch=True, **{"initial_lr": 3e-3, "max_steps": 3} | given)
     model, batch = build_model(args), EpisodeBatch(PILOT, 1, "cpu", env_keywords(PILOT, args))
     before = [play(batch, seed, model.actor)["loss"] for seed in range(4)]
     train.train(0, args, model, build_optimizers(args, model)[0])
     model.actor.refresh()
     return sum(play(batch, seed, model.actor)["loss"] for seed in range(4)) / sum(before)
+
+
+# Two stretches need a fourth decision, at which the stall guard lifts even an untrained controller.
+# From this rate it ends at 0.57, as in the other cases. A trained one ends near 0.3.
+CRITIC = {"controls": "all", "max_episodes": 40, "stretches": 2, "max_steps": 4, "initial_lr": 1e-3}
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -215,10 +220,11 @@ def learned_ratio(**given):
     [
         {"controls": "all", "max_episodes": 40},
         {"controls": "all", "max_episodes": 40, "algo": "ppo"},
-        {"controls": "all", "max_episodes": 40, "stretches": 2, "max_steps": 4, "algo": "ppo"},
+        CRITIC,
+        CRITIC | {"algo": "ppo"},
         {"controls": "level", "max_episodes": 80, "lr": 3e-3},
     ],
-    ids=["default", "ppo", "critic", "fresh noise"],
+    ids=["default", "ppo", "critic", "critic with ppo", "fresh noise"],
 )
 def test_the_grouped_update_learns_and_a_flipped_sign_does_not(given, sign, monkeypatch):
     monkeypatch.setattr(
@@ -226,5 +232,4 @@ def test_the_grouped_update_learns_and_a_flipped_sign_does_not(given, sign, monk
     )
     monkeypatch.setattr(train, "group_advantages", lambda *a: sign * group_advantages(*a))
     ratio = learned_ratio(**given)
-    most = 0.85 if "stretches" in given else 0.7
-    assert ratio < most if sign > 0 else ratio > 1
+    assert ratio < 0.7 if sign > 0 else ratio > 1
