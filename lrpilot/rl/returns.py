@@ -55,7 +55,8 @@ def stretch_advantages(
 ) -> tuple[Tensor, Tensor]:
     """`group_advantages`, where a step is a whole stretch, given again for each of its decisions.
 
-    Also returns the weights by which all stretches count alike in a mean over the decisions.
+    Each decision's value must be that at the start of its stretch: see `first_steps`. Also returns
+    the weights by which all stretches count alike in a mean over the decisions.
     """
 
     def summed(each: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ def stretch_advantages(
         return zeros.scatter_add(0, stretch, each * valid)
 
     lengths = summed(torch.ones_like(rewards))
-    begun = summed(values[:-1].gather(0, first_steps(stretch))) / lengths.clamp(min=1)
+    begun = summed(values[:-1]) / lengths.clamp(min=1)
     advantages = group_advantages(
         summed(rewards), F.pad(begun, (0, 0, 0, 1)), lengths > 0, gamma, tau
     )
