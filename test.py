@@ -26,7 +26,7 @@ from lrpilot.control.actor import Actor
 from lrpilot.envs import ENV_IDS
 from lrpilot.envs.choosing import seeds_in_turn
 from lrpilot.envs.options import ENV_KEYWORDS, EnvOptions
-from lrpilot.envs.playing import plain_batch, play
+from lrpilot.envs.playing import plain_batch
 from lrpilot.errors import UserError, exit_on_user_error, refuse
 from lrpilot.fields import WHOLE, bad_values, option, take, up_to
 from lrpilot.files import refuse_foreign, write_atomically
@@ -38,7 +38,7 @@ from lrpilot.run.progress import Phase, Reporter, SharedProgress
 from lrpilot.run.records import OTHER_KEYWORDS, short_path
 from lrpilot.run.settings import Settings, resolve
 from lrpilot.run.state import snapshot
-from lrpilot.run.verdict import judged
+from lrpilot.run.verdict import judged, play_default
 from lrpilot.tasks.options import overruled
 from model import ActorCritic
 from player_util import Agent
@@ -224,9 +224,10 @@ def main() -> None:
     verdict = None
     if args.env in ENV_IDS:
         with contextlib.closing(plain_batch(use_device(args.gpu_of(None)), args)) as batch:
-            plays = [play(batch, seed) for seed in seeds]
+            plays = [play_default(batch, seed) for seed in seeds]
         scores = {"trained": result["objectives"], "default": [p["objective"] for p in plays]}
-        verdict = judged(scores, plays[0]["objective_name"], plays[0]["maximize"])
+        objective = plays[0]["objective_name"], plays[0]["maximize"]
+        verdict = judged(scores, *objective, for_pilot=plays[0]["for_pilot"])
         result |= {key: verdict[key] for key in ("default", "against_default", "objective")}
     if own.json:
         print(json.dumps({"env": short_path(args.env), "episodes": own.num_episodes, **result}))

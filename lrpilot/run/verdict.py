@@ -1,5 +1,6 @@
 """Did training help? The trained controller, its start and the untuned default, on paired seeds."""
 
+import contextlib
 import dataclasses
 import functools
 import pickle
@@ -7,6 +8,8 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from gymnasium.utils import seeding
 
 from lrpilot.control.actor import Actor
 from lrpilot.envs.batch import EpisodeBatch
@@ -16,6 +19,7 @@ from lrpilot.intervals import Scores, compare_paired, digits_for
 from lrpilot.run.jobs import JobPool
 from lrpilot.run.machine import use_device
 from lrpilot.run.settings import Settings, env_keywords
+from lrpilot.tasks.making import with_adamw_for_pilot
 
 FIRST_SEED = 2_000_000  # no test that chooses a checkpoint uses these
 ENTRANTS = ("trained", "start", "default")
@@ -54,11 +58,26 @@ def batch_for(args: Settings, plain: bool) -> EpisodeBatch:
     return plain_batch(device, args) if plain else EpisodeBatch(args.env, 1, device, keywords)
 
 
+def play_default(batch: EpisodeBatch, seed: int) -> dict[str, Any]:
+    """`batch` is a `plain_batch`. Where its task uses Pilot, the default is `compare`'s: AdamW."""
+    batch.reset({0: seeding.np_random(seed)[0]})  # the seed draws the task and its length
+    task, options = batch.episodes[0].task, batch.options[0]
+    if not task.traits.is_pilot:
+        return play(batch, seed) | {"for_pilot": False}
+    drawn: dict[str, Any] = dict.fromkeys(("steps", "steps_range", "stand_in_widths"))
+    if options.family and options.precision == "auto":
+        drawn["precision"] = "fp32"  # as the other entrants have it
+    options = dataclasses.replace(options, task=with_adamw_for_pilot(task), family=False, **drawn)
+    batch.close()  # so that only one model is held
+    with contextlib.closing(plain_batch(batch.device, options)) as stock:
+        return play(stock, seed) | {"for_pilot": True}
+
+
 def _episode(args: Settings, actor: bytes, seed: int) -> dict[str, Any]:
     began, controller = time.process_time(), pickle.loads(actor)
     batch = batch_for(args, controller is None)
     loaded = time.process_time()
-    played = play(batch, seed, controller)
+    played = play_default(batch, seed) if controller is None else play(batch, seed, controller)
     return played | {"cpu_seconds": time.process_time() - loaded, "loading": loaded - began}
 
 
@@ -102,7 +121,9 @@ class Contest:
             return {name: [played[key] for played in plays[name]] for name in plays}
 
         first, curves = plays["trained"][0], {name: plays[name][0]["curve"] for name in plays}
-        record = judged(each("objective"), first["objective_name"], first["maximize"], target)
+        objective = first["objective_name"], first["maximize"]
+        for_pilot = "default" in plays and plays["default"][0]["for_pilot"]
+        record = judged(each("objective"), *objective, target, for_pilot)
         record |= {"losses": each("loss"), "curves": curves} | self._cost(training_cpu_seconds)
         if target is not None:
             record["message"] += _COST.format(**record)
@@ -137,6 +158,7 @@ _COST = (
     "\nThe verdict took {verdict_runs} runs of the target, {verdict_cpu_seconds:,.1f} CPU seconds. "
     "Training took {training_cpu_seconds:,.1f}, as much as {training_runs:,.1f} runs."
 )
+_ON_ADAMW = "The default is AdamW at 1e-3, with warm-up and linear decay, in place of Pilot."
 _SAME_RUN = (
     "Every seed gave the same result, so these are the figures of one run, with no interval. For "
     "a verdict, let the seed choose the task's first weights or the order of its data."
@@ -148,6 +170,7 @@ def judged(
     objective: str = "loss",
     maximize: bool = False,
     target: str | None = None,
+    for_pilot: bool = False,
 ) -> dict[str, Any]:
     """The first entrant is "trained". The second, its start if that played, decides the outcome."""
     ours, rivals = scores["trained"], [name for name in ENTRANTS[1:] if name in scores]
@@ -166,6 +189,7 @@ def judged(
         if diverged := len(ours) - len(values):
             parts.append(f"diverged in {diverged}" + ", which are left out" * bool(values))
         lines.append(f"  {name:9}" + "   ".join(parts).rstrip())
+    lines += [_ON_ADAMW] * for_pilot
     if results[rivals[0]].same_run:
         lines[0] = lines[0].removesuffix("fresh, paired seeds (95% intervals)") + "seeds"
         lines.append(_SAME_RUN)

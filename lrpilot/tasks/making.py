@@ -52,6 +52,14 @@ def make_task(
     return task
 
 
+def with_adamw_for_pilot(task: Any) -> BaseTask:
+    """Pilot has no rate to set, so on its task the baselines get a stock AdamW, built at 1e-3."""
+    if not task.traits.is_pilot:
+        return task
+    stock = OptimizerSpec("adamw", 0.01) if isinstance(task, TensorTask) else torch.optim.AdamW
+    return dataclasses.replace(task, optimizer=stock)
+
+
 def _users_task(source: Any, device: torch.device) -> BaseTask:
     """From `module:function`, from the function, or from the task itself."""
     name = source if isinstance(source, str) else getattr(source, "__name__", "your task")

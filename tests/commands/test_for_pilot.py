@@ -1,20 +1,29 @@
 """Training a controller for Pilot, and the commands that take the result."""
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 
+import numpy as np
 import own_tasks
 import pytest
 import torch
 from support import lively_checkpoint, make, python, settings
 
 from lrpilot import Pilot, checkpoint
+from lrpilot.commands.compare import methods
+from lrpilot.commands.compare.loop import Method, train
+from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.envs.choosing import episode_seed
+from lrpilot.envs.playing import plain_batch
 from lrpilot.run.cluster import join_cluster
 from lrpilot.run.inheritance import inherited
 from lrpilot.run.plan import plan_run
 from lrpilot.run.progress import SharedProgress
 from lrpilot.run.start import load_start
+from lrpilot.run.verdict import play_default
+from lrpilot.tasks.making import with_adamw_for_pilot
 from main import build_model
 
 TASK = f"--task {own_tasks.__file__}:piloted"
@@ -48,6 +57,35 @@ def test_a_run_starts_from_the_controller_of_its_optimizer(given, for_pilot, pla
     monkeypatch.setattr(checkpoint, "load", lambda path: read.append(path) or load(path))
     load_start(plan, model, [], SharedProgress(plan.args))
     assert read == [checkpoint.SHIPPED_PILOT if for_pilot else checkpoint.SHIPPED]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"task": own_tasks.piloted},
+        {"task": (own_tasks.piloted, own_tasks.piloted), "steps_range": (10, 20)},
+        FLAG | {"architecture": "mlp", "stand_in_widths": (8, 16), "steps": 20, "val_size": 100},
+        FLAG | {"family": True, "steps": 20},
+    ],
+    ids=["own task", "drawn length", "flags", "family"],
+)
+def test_the_untuned_default_is_a_stock_adamw_in_the_verdict_and_in_compare(given):
+    def by_hand(model):
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+        decay = functools.partial(warmup_and_decay, total_steps=task.steps)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, decay)
+        return Method(optimizer, lambda loss: scheduler.step())
+
+    batch = plain_batch("cpu", settings(controls="all", max_steps=3, **given))
+    batch.reset({0: np.random.default_rng(1)})
+    task, seed = batch.episodes[0].task, episode_seed(np.random.default_rng(1))
+    assert task.traits.is_pilot
+    wanted = task.score(train(task, seed, by_hand).model, "val").loss
+    stock = with_adamw_for_pilot(task)
+    compared = train(stock, seed, functools.partial(methods.default, stock))
+    assert task.score(compared.model, "val").loss == pytest.approx(wanted, rel=1e-4)
+    for _ in range(2):  # a judge plays all its seeds on one batch
+        assert play_default(batch, 1)["loss"] == pytest.approx(wanted, rel=1e-4)
 
 
 def test_a_checkpoint_of_the_family_remembers_pilot(tmp_path):
@@ -86,6 +124,7 @@ def test_a_trained_controller_is_tested_reported_compared_and_used(lrpilot):
     assert "LRPilot-v0.dat" in repr(Pilot(own_tasks.network(), 9, checkpoint=path))
     tested = python("-m", "lrpilot", "test", path, *TASK.split(), "--num-episodes", 2, cwd=".")
     assert "trained / default" in tested.stdout, tested.stderr
+    assert all("The default is AdamW at 1e-3" in each.stdout for each in (trained, tested))
     lrpilot(f"report {metrics} --out report.html")
     assert "pilot" in Path("report.html").read_text().partition("trainee_optimizer")[2][:30]
 

@@ -20,7 +20,7 @@ from lrpilot.commands.compare.entrants import (
 )
 from lrpilot.commands.compare.folder import RESULTS, Folder
 from lrpilot.commands.compare.plots import curves_figure, sweep_figure
-from lrpilot.commands.compare.runner import Race, with_adamw_for_pilot
+from lrpilot.commands.compare.runner import Race
 from lrpilot.commands.compare.settings import Comparison, Job
 from lrpilot.commands.compare.summary import Row, summarise
 from lrpilot.envs import ENV_IDS
@@ -34,6 +34,7 @@ from lrpilot.run.machine import default_workers
 from lrpilot.run.processes import forking_context
 from lrpilot.run.records import scrubbed, shareable
 from lrpilot.tasks.base import BaseTask
+from lrpilot.tasks.making import with_adamw_for_pilot
 from lrpilot.tasks.options import TaskOptions, overruled
 
 _SPLIT = "The task has no test data, so half of its val chose the rates and the other half scores."

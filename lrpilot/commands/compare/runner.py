@@ -1,6 +1,5 @@
 """Does the runs of a comparison that are not stored yet, and widens its sweeps."""
 
-import dataclasses
 import functools
 import math
 import statistics
@@ -9,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from lrpilot.commands.compare.entrants import Entrant
 from lrpilot.commands.compare.keys import entrant_key, task_keys
@@ -19,7 +17,7 @@ from lrpilot.run.jobs import Record, Store
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.blame import blamed_on
 from lrpilot.tasks.fingerprint import digest
-from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
+from lrpilot.tasks.making import with_adamw_for_pilot
 
 # For each rate, rising, its runs in the order of the seeds. What is not swept has the rate None.
 Sweep = dict[Any, list[Record]]
@@ -31,14 +29,6 @@ _CURVE_POINTS = 100
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
-
-
-def with_adamw_for_pilot(task: Any) -> BaseTask:
-    """Pilot has no rate to sweep, so on its task the other methods get a stock AdamW."""
-    if not task.traits.is_pilot:
-        return task
-    stock = OptimizerSpec("adamw", 0.01) if isinstance(task, TensorTask) else torch.optim.AdamW
-    return dataclasses.replace(task, optimizer=stock)
 
 
 @functools.cache
