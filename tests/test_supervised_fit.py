@@ -31,7 +31,7 @@ def sweeps():
 
 def test_a_sweep_brackets_the_best_level_and_its_runs_reach_their_targets(sweeps):
     for found in sweeps:
-        assert 0 < found.losses.argmin() < len(found.losses) - 1 or len(found.losses) == 8
+        assert 0 < found.losses.argmin() < len(found.losses) - 1
         np.testing.assert_allclose(np.diff(found.targets), SPACING)
         lasted = np.isfinite(found.losses)
         settled = found.levels[lasted, 12:].mean(axis=1)

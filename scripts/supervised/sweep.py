@@ -16,7 +16,7 @@ from lrpilot.tasks.tensors import TensorTask
 DECISIONS = EnvOptions.max_steps
 LEVEL_SPAN = math.log(default_range(PILOT))  # of one action, in the log of the level
 SPACING = 0.9
-_MOST_RUNS = 8
+_USUAL_RUNS, _MOST_RUNS = 8, 12  # the second while the best is still at an edge
 _CLEARLY_WORSE = 1.04
 
 # From the decision, and every run's level and observation, to their steps of the level.
@@ -120,5 +120,9 @@ def sweep(task: TensorTask, seed: int, others: Actor | None = None) -> Sweep:
         found = _run(task, seed, path.towards(wanted), len(wanted), others)
         runs += zip(wanted, *found, strict=True)
         runs.sort(key=lambda run: run[0])
-        wanted = _missing([run[0] for run in runs], np.array([run[1] for run in runs]))
+        losses = np.array([run[1] for run in runs])
+        bracketed = 0 < losses.argmin() < len(runs) - 1
+        if len(runs) >= _USUAL_RUNS and (bracketed or np.isinf(losses).all()):
+            break
+        wanted = _missing([run[0] for run in runs], losses)
     return Sweep(*(np.array(column) for column in zip(*runs, strict=True)))
