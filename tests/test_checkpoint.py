@@ -48,9 +48,10 @@ def test_a_file_of_format_1_still_resumes(state):
 
 # Written by: main.py --architecture mlp --max-steps 6 --update-freq 3 --val-size 100
 #     --test-episodes 2 --workers 1 --hidden-size 4 --max-episodes 4
-@pytest.mark.parametrize(("version", "features"), [(1, 29), (2, 31), (3, 61)])
-def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features, tmp_path):
+@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
+def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, tmp_path):
     path = ROOT / f"tests/files/pilot-format-{version}.dat"
+    features = {1: 29, 2: 31, 3: 61, 4: 67}[version]
     before = checkpoint.load(path)
     assert (before["format"], before["actor"]["observations"]) == (version, features)
     result = run(f"test.py {path} --json --num-episodes 2 --seed 1000000", tmp_path)
@@ -64,7 +65,7 @@ def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, features
     after = checkpoint.load(latest)
     for key in ("features", "controls"):  # with all controls, it grows to the present tables
         assert set(before["actor"][key]) <= set(after["actor"][key])
-    assert after["actor"]["observations"] == (len(ALL_FEATURES) if version == 3 else features)
+    assert after["actor"]["observations"] == (len(ALL_FEATURES) if version >= 3 else features)
     assert after["updates"] > before["updates"]
     assert before["best_score"] * 0.999 <= checkpoint.load(best)["best_score"] < 99  # scored anew
 
