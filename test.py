@@ -32,6 +32,7 @@ from lrpilot.fields import WHOLE, bad_values, option, take, up_to
 from lrpilot.files import refuse_foreign, write_atomically
 from lrpilot.flags import FlagParser
 from lrpilot.run.inheritance import inherited
+from lrpilot.run.journal import score_in_words
 from lrpilot.run.machine import gpu_problems, use_device
 from lrpilot.run.options import OtherEnvs
 from lrpilot.run.progress import Phase, Reporter, SharedProgress
@@ -239,8 +240,10 @@ def main() -> None:
         sep="\n",
     )
     mean, std = result["reward_mean"], result["reward_std"]
-    print(f"reward {mean:.4g} +/- {std:.3g} over {own.num_episodes} episodes")
+    name = "reward" if verdict is None else "score"
+    print(f"{name} {mean:.4g} +/- {std:.3g} over {own.num_episodes} episodes")
     if verdict is not None:
+        print(score_in_words(args.env, verdict["objective"]))
         print(verdict["message"])
 
 

@@ -29,12 +29,14 @@ def noise(count, size, seed=0):
 @pytest.mark.parametrize(
     ("run", "outcome", "words"),
     [
-        (run_of(4e-4 + noise(90, 1e-5)), "gaining", "still gaining about 2% per 100 episodes"),
-        (run_of(np.repeat([4e-3, 0], 45) + noise(90, 1e-4)), "level", "has levelled off"),
-        (run_of(noise(90, 1e-2)), "unclear", "too short to say.*it gains"),
+        (run_of(4e-4 + noise(90, 1e-5)), "gaining", "improving, by about 2% per 100 episodes"),
+        (run_of(np.repeat([4e-3, 0], 45) + noise(90, 1e-4)), "level", "have levelled off"),
+        (run_of(noise(90, 1e-2)), "unclear", r"too short to say[^%]*$"),
+        (run_of(-1e-2 + noise(90, 1e-4)), "level", r"been getting worse\.$"),
+        (run_of(4e-2 + noise(90, 1e-4)), "gaining", "about 86% per"),  # no loss falls by 200%
         (run_of([4e-4] * 9), "unclear", r"too short to say[^%]*$"),
-        (run_of(scores=0.01 * np.arange(8) + noise(8, 1e-4)), "gaining", "2%.*the test scores"),
-        (run_of(4e-4 + noise(200, 1e-5), noise(8, 1e-5)), "unclear", "gradients.*, or .*scores"),
+        (run_of(scores=0.01 * np.arange(8) + noise(8, 1e-4)), "gaining", "2%.*the tests"),
+        (run_of(4e-4 + noise(200, 1e-5), noise(8, 1e-5)), "unclear", "training and tests disagree"),
     ],
 )
 def test_the_outlook_goes_by_the_end_of_the_run(run, outcome, words):
@@ -55,5 +57,5 @@ def test_the_interval_covers_the_true_gain_where_records_pool_different_numbers_
 
 def test_the_report_draws_it_and_other_environments_have_none():
     text = page(run_of(4e-4 + noise(90, 1e-5)))
-    assert ("still gaining about 2%" in text, "Would more episodes pay?" in text) == (True, True)
+    assert ("improving, by about 2%" in text, "Would more episodes pay?" in text) == (True, True)
     assert outlook(run_of(scores=range(9), env="CartPole-v1")) is None

@@ -22,7 +22,7 @@ from lrpilot.terminal import clock
 
 # The kind of record, its key, the chart's title, and how to read it.
 _CHARTS = (
-    ("test", "reward_mean", "Test score", "Fixed seeds, no noise. The best one is saved."),
+    ("test", "reward_mean", "Test score", "Mean reward on fixed seeds. The highest is saved."),
     ("episode", "reward", "Training reward", "With exploration noise."),
     ("test", "val_loss_mean", "Test: final validation loss", "The trainee's, on the fixed seeds."),
     ("episode", "val_loss", "Training: final validation loss", "The trainee's, in each episode."),

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from lrpilot.envs import PILOT
 from lrpilot.errors import UserError
 from lrpilot.files import append_lines
 from lrpilot.loggers import Loggers
@@ -15,6 +16,18 @@ from lrpilot.run.records import scrubbed, shareable
 from lrpilot.terminal import StatusLine, clock
 
 DIVERGING = "Look for NaN in the model, its loss and its data, or give a lower --initial-lr."
+
+
+def score_in_words(env: str, objective: str) -> str:
+    if env != PILOT:
+        return (
+            "The score is an episode's total reward, averaged over fixed seeds. Higher is better."
+        )
+    halved = ", and 0.69 is a loss that halves" * (objective == "loss")
+    return (
+        f"The score is how far the validation {objective} improves in a run, averaged over fixed "
+        f"seeds. Higher is better{halved}."
+    )
 
 
 class Journal:
@@ -69,6 +82,8 @@ class Journal:
             elif record["kind"] == "verdict":
                 self.say(record["message"], "green" if record["outcome"] == "better" else "yellow")
             elif record["kind"] == "test":
+                if not self.last_test:
+                    self.say(score_in_words(self.args.env, self.objective))
                 self.last_test, self.saved_best = record, self.saved_best or record["best"]
                 loss, diverged = record.get("objective_mean"), record.get("diverged_mean")
                 self.say(
@@ -112,7 +127,7 @@ class Journal:
             parts.append((f"{3600 * spent['episodes'] / seconds:,.0f} episodes/h", None))
         if self.last_test and progress.best_score is not None:
             score = self.last_test["reward_mean"]
-            parts.append((f"test {score:.4g} (best {progress.best_score:.4g})", "green"))
+            parts.append((f"test score {score:.4g} (best {progress.best_score:.4g})", "green"))
         if self.last_objective is not None:
             parts.append((f"val {self.objective} {self.last_objective:.4g}", "magenta"))
         self.line.show(parts, None if left is None else seconds / (seconds + left))

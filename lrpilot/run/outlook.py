@@ -3,6 +3,7 @@
 A return is the fall in the log of the loss, so a gain in it reads as a share of the loss.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -27,12 +28,14 @@ class Trend(NamedTuple):
         return "gaining" if self.gain > self.margin else "unclear"
 
     def __str__(self) -> str:
+        """Of a trend that is gaining."""
         low, high = _percent(self.gain - self.margin), _percent(self.gain + self.margin)
-        return f"{_percent(self.gain)} per 100 episodes ({low} to {high}, by {self.source})"
+        return f"{_percent(self.gain)} per 100 episodes ({low} to {high}, judging by {self.source})"
 
 
 def _percent(gain: float) -> str:
-    return f"{float(f'{1e4 * gain:.2g}'):g}%"
+    """The share of the loss that 100 episodes remove."""
+    return f"{float(f'{-100 * math.expm1(-100 * gain):.2g}'):g}%"
 
 
 def _margin(error: float, freedom: int) -> float:
@@ -65,7 +68,7 @@ def by_updates(updates: Records) -> Trend | None:
     error = np.sqrt(counts @ (rates - mean) ** 2 / freedom / counts.sum())
     an_episode = counts.sum() / (episodes[-1] - since)
     margin = _margin(error * an_episode, freedom)
-    return Trend(float(mean * an_episode), margin, "the updates' gradients")
+    return Trend(float(mean * an_episode), margin, "the training episodes")
 
 
 def by_tests(tests: Records) -> Trend | None:
@@ -76,7 +79,7 @@ def by_tests(tests: Records) -> Trend | None:
         return None
     (slope, _), covariance = np.polyfit(episodes, scores, 1, cov=True)
     margin = _margin(np.sqrt(covariance[0, 0]), len(scores) - 2)
-    return Trend(float(slope), margin, "the test scores")
+    return Trend(float(slope), margin, "the tests")
 
 
 def outlook(kinds: dict[str, Records]) -> dict[str, str] | None:
@@ -87,12 +90,16 @@ def outlook(kinds: dict[str, Records]) -> dict[str, str] | None:
     trends = [trend for trend in (by_updates(kinds["update"]), by_tests(kinds["test"])) if trend]
     clear = [trend for trend in trends if trend.outcome(episodes) != "unclear"]
     outcomes = {trend.outcome(episodes) for trend in clear}
-    outcome = outcomes.pop() if len(outcomes) == 1 else "unclear"
-    figures = ", or ".join(map(str, clear or trends))
-    message = {
-        "gaining": f"More episodes should pay: it is still gaining about {figures}.",
-        "level": f"More episodes are unlikely to pay: it has levelled off, at {figures}.",
-        "unclear": "The run is too short to say whether more episodes would pay"
-        + (f": it gains {figures}." if figures else "."),
-    }[outcome]
+    outcome = next(iter(outcomes)) if len(outcomes) == 1 else "unclear"
+    if outcome == "gaining":
+        figures = ", or ".join(map(str, clear))
+        message = f"More episodes should pay: the results are still improving, by about {figures}."
+    elif outcome == "level":
+        falling = all(trend.gain + trend.margin < 0 for trend in clear)
+        state = "been getting worse" if falling else "levelled off"
+        message = f"More episodes are unlikely to pay: the results have {state}."
+    elif outcomes:
+        message = "It is unclear whether more episodes would pay: training and tests disagree."
+    else:
+        message = "The run is too short to say whether more episodes would pay."
     return {"outcome": outcome, "message": message}
