@@ -26,12 +26,12 @@ from tqdm import tqdm
 
 from lrpilot.errors import UserError, refuse
 from lrpilot.files import read_records
-from lrpilot.flags import FlagParser, as_words
+from lrpilot.flags import EMPTY, FlagParser, as_words
 from lrpilot.launch import TRAINER_FOLDER, top_level
 from lrpilot.run.inheritance import FROM_PYTHON
 from lrpilot.run.settings import GROUPS, Settings
 from lrpilot.tasks.options import as_tuple
-from lrpilot.terminal import StatusLine
+from lrpilot.terminal import StatusLine, is_terminal
 
 _FIELDS = {f.name: f for f in dataclasses.fields(Settings)}
 _SWITCHES = {name for name, f in _FIELDS.items() if "action" in f.metadata["argparse"]}
@@ -90,6 +90,8 @@ def fit(task: Any = None, *, target: Any = None, **settings: Any) -> FitResult:
                     one, Path(folder, str(index)), "your target" if index is None else name
                 )
 
+            named = {"task": tasks, "target": (target,)}
+            refuse([EMPTY.format(name) for name in named if "" in named[name]])
             if task is not None:
                 given["task"] = tuple(map(pack, tasks))
             if isinstance(target, list | tuple):
@@ -205,6 +207,31 @@ class _Bar(tqdm):
     _lock = threading.RLock()
 
 
+class _BarLine(StatusLine):
+    """For a terminal or a notebook."""
+
+    def __init__(self) -> None:
+        form = "{percentage:3.0f}%|{bar:20}| {desc}"
+        self.bar = _Bar(total=1, bar_format=form, leave=False, miniters=0, mininterval=0.5)
+
+    def clear(self) -> None:
+        self.bar.close()
+
+    def say(self, message: str, colour: str | None = None) -> None:
+        self.bar.write(message)
+
+    def show(self, parts: Sequence[tuple[str, str | None]], share: float | None = None) -> None:
+        self.bar.set_description_str(" | ".join(text for text, _ in parts), refresh=False)
+        # The share is an estimate: it can fall back, be unknown, or run out before the work does.
+        self.bar.update(min(share or self.bar.n, 0.99) - self.bar.n)
+
+
+def _status_line() -> StatusLine:
+    """A bar would fill a redirected log with its redrawings."""
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return _BarLine() if in_notebook or is_terminal(sys.stderr) else StatusLine()
+
+
 def _follow(given: dict[str, Any]) -> dict[str, Any]:
     """Start the run, and show what it sends until it ends."""
     ours, theirs = Pipe()
@@ -217,14 +244,13 @@ def _follow(given: dict[str, Any]) -> dict[str, Any]:
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # so that Ctrl-C always comes by way of this process
         )
-    form = "{percentage:3.0f}%|{bar:20}| {desc}"
-    interrupted = False
+    line, interrupted = _status_line(), False
     try:
-        with ours, _Bar(total=1, bar_format=form, leave=False, miniters=0, mininterval=0.5) as bar:
+        with ours:
             ours.send(given)
             while True:
                 try:
-                    if (outcome := _show_next(ours, bar)) is not None:
+                    if (outcome := _show_next(ours, line)) is not None:
                         return outcome
                 except KeyboardInterrupt:
                     interrupted = True
@@ -237,20 +263,19 @@ def _follow(given: dict[str, Any]) -> dict[str, Any]:
             "its last save."
         ) from None
     finally:
+        line.clear()
         process.wait()  # with the pipe closed, a run that is still going stops and saves
 
 
-def _show_next(pipe: Connection, bar: tqdm) -> dict[str, Any] | None:
+def _show_next(pipe: Connection, line: StatusLine) -> dict[str, Any] | None:
     pipe.poll(None)  # where Ctrl-C finds this process, and not in the middle of a message
     kind, content = pipe.recv()
     if kind == "raise":
         raise content
     if kind == "say":
-        bar.write(_in_keywords(content))
+        line.say(_in_keywords(content))
     elif kind == "show":
-        bar.set_description_str(content[0], refresh=False)
-        # The share is an estimate: it can fall back, be unknown, or run out before the work does.
-        bar.update(min(content[1] or bar.n, 0.99) - bar.n)
+        line.show(*content)
     return content if kind == "end" else None
 
 
@@ -272,7 +297,7 @@ class _Relay(StatusLine):
         self.send("say", message)
 
     def show(self, parts: Sequence[tuple[str, str | None]], share: float | None = None) -> None:
-        self.send("show", (" | ".join(text for text, _ in parts), share))
+        self.send("show", (parts, share))
 
 
 def serve() -> None:

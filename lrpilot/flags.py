@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from lrpilot.errors import UserError
 from lrpilot.fields import flag_name
 
+# As from a shell variable that is not set.
+EMPTY = "{} has an empty value. Give it one, or leave it out."
 _NAMES = {int: "a whole number", float: "a number"}
 
 
@@ -79,7 +81,12 @@ class FlagParser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_args(argv)
         given, problems = {}, []
         for name, value in vars(parsed).items():
-            convert = self.converters.get(name, str)
+            convert, is_flag = self.converters.get(name, str), name in self.converters
+            if any(word == "" for word in (value if type(value) is list else [value])):
+                if not is_flag:
+                    self.error(f"{name.upper()} is empty. Give a path")
+                problems.append(EMPTY.format(flag_name(name)))
+                continue
             try:
                 given[name] = tuple(map(convert, value)) if type(value) is list else convert(value)
             except ValueError:

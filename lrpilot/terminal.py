@@ -6,8 +6,10 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
+from typing import TextIO
 
 _PIPED_SECONDS, _LIVE_SECONDS = 10.0, 0.2
+_PIPED_SHARE, _LONGEST_SILENCE = 0.2, 600.0  # a log's lines thin out as the run gets older
 
 
 def clock(seconds: float) -> str:
@@ -15,11 +17,16 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}".removeprefix("0:")
 
 
+def is_terminal(stream: TextIO) -> bool:
+    """Whether a line can be drawn over."""
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
 class StatusLine:
     def __init__(self) -> None:
-        self.live = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        self.live = is_terminal(sys.stdout)
         self.coloured = self.live and not os.environ.get("NO_COLOR")
-        self.shown = time.monotonic()
+        self.began = self.shown = time.monotonic()
 
     def _paint(self, text: str, colour: str | None) -> str:
         if colour is None or not self.coloured:
@@ -45,11 +52,12 @@ class StatusLine:
 
         `share` is how much of the work is done.
         """
-        if time.monotonic() - self.shown < (_LIVE_SECONDS if self.live else _PIPED_SECONDS):
+        gap = min(max(_PIPED_SHARE * (self.shown - self.began), _PIPED_SECONDS), _LONGEST_SILENCE)
+        if time.monotonic() - self.shown < (_LIVE_SECONDS if self.live else gap):
             return
         self.shown, parts = (
             time.monotonic(),
-            [(f"{share:.0%}", None), *parts] if share else [*parts],
+            [(f"{min(share, 0.99):.0%}", None), *parts] if share else [*parts],
         )
         while self.live and sum(len(text) + 3 for text, _ in parts) > _columns() + 2:
             parts.pop()

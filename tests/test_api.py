@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, make
+from support import ROOT, make, run
 
 import lrpilot
 from lrpilot import checkpoint, cli, wrappers
@@ -61,11 +61,20 @@ def test_all_that_is_exported_is_stated(module):
     assert stated == set(module.__all__)
 
 
-def test_a_checkpoint_has_the_stated_format_and_keys():
+def test_a_checkpoint_has_the_stated_format_and_keys(tmp_path):
     formats = API.partition("## Stored formats")[2]
     stated = set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (.*?) \|", formats, re.M))))
     assert f"format {checkpoint.FORMAT}," in formats
-    assert set(checkpoint.load(ROOT / "tests/files/pilot-format-3.dat")) <= stated
+    result = run(
+        "main.py --env CartPole-v1 --workers 1 --max-episodes 3 --test-episodes 1", tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    latest, best = (
+        torch.load(tmp_path / f"trained_models/CartPole-v1{end}", weights_only=True)
+        for end in (".dat", ".best.dat")
+    )
+    assert latest["format"] == best["format"] == checkpoint.FORMAT
+    assert set(best) <= set(latest) == stated
 
 
 def test_every_feature_is_explained():
@@ -109,6 +118,19 @@ def test_the_commands_that_are_shown_are_accepted(parsers):
     assert {command for command, _ in shown} == set(COMMANDS)
     for command, words in shown:
         assert parsers[command].read(words)[1] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_no_flag_takes_an_empty_value(command, parsers):
+    parser, path = parsers[command], ["a.dat"] * (command in ("test", "report"))
+    for action in parser._actions:
+        if action.option_strings and action.nargs != 0:
+            flag = action.option_strings[0]
+            (problem,) = parser.read([*path, flag, *["1"] * (action.nargs == "+"), ""])[1]
+            assert problem == f"{flag} has an empty value. Give it one, or leave it out."
+    if path:
+        with pytest.raises(ValueError, match="is empty"):
+            parser.read([""])
 
 
 @each_page

@@ -1,9 +1,11 @@
 """`lrpilot.fit`, from a plain script and from this process."""
 
+import io
 import json
 import os
 import signal
 import threading
+import types
 
 import own_tasks
 import pandas as pd
@@ -11,7 +13,7 @@ import pytest
 from support import python, read_records, wait_for
 
 import lrpilot
-from lrpilot import checkpoint
+from lrpilot import checkpoint, fitting, terminal
 from lrpilot.run.inheritance import inherited
 
 SMALL = {"workers": 1, "gpu_ids": -1, "max_steps": 3, "test_episodes": 1}
@@ -77,7 +79,9 @@ def test_a_plain_script_fits_twice_for_its_metric_and_is_left_as_it_was(folder):
     result = python("job.py", cwd=folder)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("top of the script") == 1
-    assert "%|" in result.stderr
+    assert not any(mark in result.stdout + result.stderr for mark in ("%|", "\x1b"))
+    explained = result.stdout.partition("Test after")[0]
+    assert "The score is how far the validation accuracy improves" in explained
     assert "resume  the same call with load=True" in result.stdout
     verdict, metrics, none, later = json.loads(result.stdout.splitlines()[-1])
 
@@ -99,6 +103,8 @@ def test_a_plain_script_fits_twice_for_its_metric_and_is_left_as_it_was(folder):
         ({"overwrite": "no"}, "overwrite is 'no'; it must be True or False"),
         ({"workers": 1.5}, "workers is '1.5'; it must be a whole number"),
         ({"workers": 0, "gamma": 2}, "2 problems:\n  - gamma is 2.*\n  - workers is 0"),
+        ({"target": ""}, "^target has an empty value. Give it one, or leave it out"),
+        ({"log_dir": ""}, "^log_dir has an empty value"),
         ({"load": True}, "Cannot read the checkpoint"),
     ],
 )
@@ -106,6 +112,28 @@ def test_bad_settings_raise_in_the_words_of_the_call(folder, settings, message):
     with pytest.raises(ValueError, match=message):
         lrpilot.fit(own_tasks.regression, **settings)
     assert not list(folder.iterdir())
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    screen = type("Screen", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr("sys.stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    line = fitting._status_line()
+    line.show([("3 episodes", "cyan")], 0.5)
+    line.bar.refresh()
+    line.clear()
+    assert all(text in screen.getvalue() for text in ("50%|", "3 episodes"))
+
+
+def test_a_log_gets_a_few_plain_lines_an_hour(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(terminal, "time", types.SimpleNamespace(monotonic=lambda: now))
+    line = fitting._status_line()
+    for now in range(3600):
+        line.show([("3 episodes", "cyan")], now / 3600)
+    out, err = capsys.readouterr()
+    assert 10 < out.count("% | 3 episodes\n") == len(out.splitlines()) < 40
+    assert not err
 
 
 def test_a_task_that_cannot_travel_is_refused():
