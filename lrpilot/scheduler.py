@@ -22,11 +22,13 @@ from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
 from lrpilot.watch import history, misuse, summary
 from lrpilot.watch.alerts import Alerts
-from lrpilot.watch.losses import Losses
+from lrpilot.watch.losses import Losses, mean_of, row_of
+from lrpilot.watch.meter import momentum_at
 from lrpilot.watch.planning import measure_again, planned, rule_maker
 from lrpilot.watch.ranks import Ranks, is_first
 from lrpilot.watch.sensor import Sensor
 from lrpilot.watch.sizes import before_steps
+from lrpilot.watch.traits import first_momentum
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -95,7 +97,9 @@ class PilotLR(LRScheduler):
         self._actor = checkpoints.actor_of(state)
         self._memory = self._actor.initial_state(1)
         self._validate, self._ranks = validate, Ranks(self, process_group)
-        self._sensor = Sensor(optimizer)
+        self._sensor = Sensor(optimizer, traits.is_sgd)
+        self._own_momentum = first_momentum(self._sensor.optimizer, traits)
+        self._validated: list[list[float]] = []  # each step and value, as it was given
         self._writer, self._losses = self._sensor.writer, Losses()
         self._check, self._alerts = misuse.LoopCheck(), Alerts()
         self._controller = "the shipped one" if checkpoint is None else str(path)
@@ -137,13 +141,13 @@ class PilotLR(LRScheduler):
     @property
     def history(self) -> list[dict[str, Any]]:
         """A row for each event, for `pandas.DataFrame(scheduler.history)`."""
-        return history.rows(self._driver, self._writer)
+        return history.rows(self._driver, self._writer, self._validated)
 
     def plot(self, path: str | os.PathLike | None = None) -> "Figure":
         """Draw the rates by role, the momentum, the losses and the guards, and save to `path`."""
         from lrpilot.watch.history_plot import plot  # most runs need not load matplotlib
 
-        return plot(self._driver, self._writer, path)
+        return plot(self._driver, self._writer, self._validated, path)
 
     @property
     def total_steps(self) -> int | None:
@@ -174,9 +178,14 @@ class PilotLR(LRScheduler):
         rising = all(group.get("maximize") for group in self.optimizer.param_groups)
         self._losses.observe(loss, negated=rising)
 
-    def observe_validation(self, loss: Tensor | float) -> None:
-        """While it worsens no decision raises the level, and overfitting lowers it."""
-        self._losses.observe_validation(loss)
+    def observe_validation(self, loss: Tensor | float, maximize: bool = False) -> None:
+        """While it worsens no decision raises the level, and overfitting lowers it.
+
+        `maximize` is for a measure such as accuracy, where higher is better.
+        """
+        value = float(mean_of(loss))
+        self._validated.append([self.last_epoch + self._sensor.steps, value])
+        self._losses.observe_validation(-value if maximize else value)
 
     def replan(self, total_steps: int | None) -> None:
         """Plan the rest of the run for a new length, which counts the steps so far."""
@@ -208,7 +217,8 @@ class PilotLR(LRScheduler):
             self._warn(misuse.NO_STEPS)
         if steps:
             self._check.gap(steps, self._driver.rule.total_steps, self.finished)
-            self._check.rates(self._writer.overwritten())
+            if self._writer.overwritten():
+                raise UserError(misuse.OTHER_WRITER)
             if loss is not None:
                 self._check.loss(loss)
                 self.observe(loss)
@@ -224,8 +234,7 @@ class PilotLR(LRScheduler):
     def _advance(self, steps: int) -> None:
         driver, rule = self._driver, self._driver.rule
         self._ranks.meet(self._asked_steps)
-        if (loss := self._ranks.loss(self._losses.take_mean())) is not None:
-            self._losses.push(loss)
+        self._losses.push(self._ranks.total(self._row()))
         if steps > 1:
             self._warn(misuse.MISSED_STEPS)
         if self.finished:
@@ -237,6 +246,15 @@ class PilotLR(LRScheduler):
             changed = True
         for message in self._alerts.messages(driver) if changed else ():
             self._warn(message)
+
+    def _row(self) -> Tensor:
+        """The last step's loss and measures."""
+        step, clipped = self._sensor.measures()
+        if step is not None:
+            step[0] /= self._driver.controls().rate * (1 - self._sensor.momentum)
+        if clipped is not None and self._losses.divided:
+            clipped[0] /= self._sensor.clipping_meter.accumulation
+        return row_of(self._losses.take_mean(), step, clipped)
 
     def _decide(self) -> None:
         driver, rule, reading = self._driver, self._driver.rule, Reading()
@@ -276,7 +294,11 @@ class PilotLR(LRScheduler):
 
     def _write_controls(self) -> None:
         driver, rule = self._driver, self._driver.rule
-        self._last_lr: list[Any] = self._writer.write(driver.controls(), rule.max_lr)
+        controls, sensor = driver.controls(), self._sensor
+        self._last_lr: list[Any] = self._writer.write(controls, rule.max_lr)
+        sensor.limits, sensor.momentum = driver.limits(), momentum_at(controls, self._own_momentum)
+        if sensor.own:
+            sensor.own.most_drop = sensor.limits.drop
         samples = not (rule.finished or rule.observes_validation)
         self._sensor.arm(max(1, rule.end - driver.step) * samples, searching=rule.decision == 1)
 
@@ -294,6 +316,7 @@ class PilotLR(LRScheduler):
                 **self._writer.state(),
                 **self._losses.state(),
                 "asked_steps": self._asked_steps,
+                "validated": [list(pair) for pair in self._validated],
                 "actor": self._actor.spec.stored(),
                 "weights": dict(self._actor.state_dict()),
                 "memory": torch.stack(self._memory),
@@ -311,8 +334,10 @@ class PilotLR(LRScheduler):
         self._memory = (state["memory"][0].cpu(), state["memory"][1].cpu())
         self._sensor.load(state)
         self._losses.load(state)
-        self._controller = "that of the saved run"
-        self._alerts, self._warned = Alerts(state.get("still_decisions", 0)), set(state["warned"])
+        if driver.step:  # Accelerate and the Trainer load a new optimizer's state into it
+            self._controller = "that of the saved run"
+        self._validated = [list(pair) for pair in state.get("validated", [])]
+        self._alerts, self._warned = Alerts(state.get("still_decisions", 0)), set(state.get("warned", []))
         entries, wanted = len(driver.history), self._asked_steps
         if self._max_lr is not None and self._max_lr != driver.rule.max_lr:
             driver.cap(float(self._max_lr))

@@ -15,11 +15,9 @@ from lrpilot.control.weight_features import KindFeatures, RoleFeatures
 
 REACH, SHAPE_FEATURES = CONTROLS["level_offset"].span, SHAPES
 MOST_REACH = 0.5  # see `KindFeatures.reach`; the level climbs no further
-# Of the first loss. SGD's steps then fade with the gradient, and hide a rate that is unstable.
-_SOLVED = 0.01
 # Weight decay times a typical weight's size. The best falls as one over the steps in a pass (Wang
 # and Aitchison, arXiv 2405.13698). The first pass repeats nothing, so it does not count.
-_DECAY, _LEAST_DECAY, _SHORTEST_PASS, _MOST_PASSES = 1.2, 1e-3, 10, 200
+_DECAY, _SHORTEST_PASS, _MOST_PASSES = 1.2, 10, 200
 
 
 def _whole(action: Any) -> np.ndarray:
@@ -41,6 +39,7 @@ class AllControlsRule(LevelRule):
     decay_unit: float | None = None  # one over a typical weight; None leaves the decay alone
     gain_boost: float = 1.0  # on that role's rate, under an adaptive optimizer
     steps_per_epoch: float | None = None
+    overfitting: float = 1.0  # from 0 to 1: the share of its decay that the run has asked for
     probes: int = 0  # steps at the start whose length is in the loss's unit: see `PROBE`
     # Logs of each control over its neutral value. One that is missing is neutral.
     offsets: dict[str, float] = field(default_factory=dict)
@@ -58,17 +57,17 @@ class AllControlsRule(LevelRule):
         if self.probes and self.decision == 1:
             self.end = max(1, min(self.probes, self.total_steps // 2))
 
-    def capped(self, action: Any, level: float) -> list[float]:
-        """The nearest action that heeds a ceiling on the level."""
-        step, *rest = _whole(action).tolist()
-        return [min(step, max(-1.0, math.log(level / self.level, self.action_range))), *rest]
+    def level_after(self, action: Any) -> float:
+        """The peak rate that an action leads to: the level, times its offset."""
+        step, offset = _whole(action)[:2].clip(-1, 1).tolist()
+        return self.level * self.action_range**step * math.exp(REACH * offset)
 
-    def highest_level(self) -> float:
-        """To which a decision may climb."""
-        if not self.adaptive and 0 <= self.loss.mean < _SOLVED * (self.loss.first or 0):
-            return self.level
-        reach = self.weights.reach(self.level)
-        return self.level * max(1.0, MOST_REACH / reach) if reach else math.inf
+    def moved(self, action: Any, factor: float) -> tuple[list[float], float]:
+        """The action whose level is that many times this one's, and what it leaves to `rescale`."""
+        step, *rest = _whole(action).tolist()
+        wanted = min(1.0, max(-1.0, step)) + math.log(factor, self.action_range)
+        step = min(1.0, max(-1.0, wanted))
+        return [step, *rest], self.action_range ** (wanted - step)
 
     def without_climb(self, action: Any) -> Any:
         named = dict(zip(ACTIONS, np.ravel(action).tolist(), strict=True))
@@ -104,9 +103,8 @@ class AllControlsRule(LevelRule):
     def _weight_decay(self, step: int) -> float | None:
         if self.decay_unit is None:
             return None
-        repeated = 1 - 1 / max(1.0, self.passes)
-        usual = _DECAY * repeated / max(self.steps_per_epoch or 0, _SHORTEST_PASS)
-        return self.value("decay", step) * max(usual, _LEAST_DECAY) * self.decay_unit
+        usual = _DECAY / max(self.steps_per_epoch or self.planned_steps / 20, _SHORTEST_PASS)
+        return self.overfitting * self.value("decay", step) * usual * self.decay_unit
 
     def rate(self, step: int) -> float:
         return self.controls(step).rate

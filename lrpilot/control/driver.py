@@ -12,15 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from lrpilot.control.all_controls import AllControlsRule
+from lrpilot.control.all_controls import MOST_REACH, AllControlsRule
+from lrpilot.control.band import PROBE, SLACK, Band, Limits, Measure
 from lrpilot.control.blow_up import BlowUpAlarm
 from lrpilot.control.controls import EVEN, ROLES, Controls
-from lrpilot.control.guards import guarded
 from lrpilot.control.overfitting import OverfitBrake
 from lrpilot.control.rules import Reading, Rule
-from lrpilot.control.step_size import PROBE, StepGauge
 
-BACK_OFF, _STEEPEST_RISE = 4.0, 10.0
+BACK_OFF = 4.0
 VALIDATIONS = 4  # the latest is compared with the mean of the others
 
 Agree = Callable[[Any], Any]  # gives all ranks one value, since what each has seen may differ
@@ -35,59 +34,95 @@ class EpisodeDriver:
 
     def __init__(self, rule: Rule, back_off: bool) -> None:
         self.rule = rule
-        self.alarm = self._alarm() if back_off else None
-        self.brake = OverfitBrake() if back_off and isinstance(rule, AllControlsRule) else None
-        self.gauge = StepGauge(rule.probes > 0) if isinstance(rule, AllControlsRule) else None
+        self.alarm = BlowUpAlarm() if back_off else None
+        self.brake = self.band = None
+        if isinstance(rule, AllControlsRule):
+            self.band = Band(rule.adaptive, probing=rule.probes > 0)
+            self.brake = OverfitBrake() if back_off else None
         self.step = 0  # how many the optimizer has taken
         self.losses: list[float] = []  # of the current window
         self.history: list[dict[str, Any]] = []
         self.validations: list[float] = []
         self.first_plan: list[Any] = [rule.total_steps, rule.timetable.open_ended, rule.max_lr]
-
-    def _alarm(self) -> BlowUpAlarm:
-        if isinstance(self.rule, AllControlsRule):
-            return BlowUpAlarm(patient=True, sudden=not self.rule.adaptive)
-        return BlowUpAlarm()
+        self.memorised, self.ease = 0.0, 1.0
+        self.not_finite = 0  # losses in the whole run
 
     def observe(self, reading: Reading) -> np.ndarray:
         reading.losses, reading.validations = self.losses, self.validations
         if self.rule.decision == 1 and any(self.losses):  # the first loss is the features' unit
             reading.losses = list(itertools.dropwhile(lambda loss: loss == 0, self.losses))
         self.rule.end = max(self.rule.end, self.step)  # a decision may come late
-        last = self.history[-1] if self.history else {}
-        # A step from just before a deep cut looks too long for its rate. A brittle run needs that
-        # caution, since its sample has missed what was unstable.
-        early = last.get("step") == self.step and last.get("cut", 0) > BACK_OFF
-        if self.gauge and reading.sample is not None and (self.gauge.brittle or not early):
-            self.gauge.update(reading, self.rule.level * self.rule.shape(self.rule.end - 1))
+        if self.band and reading.sample is not None:
+            self.band.read(reading, self.rule.motion.start)
         return self.rule.observe(reading)
 
     def act(self, action: Any, agree: Agree = _alone, **extra: float) -> None:
         rule, guards, factor = self.rule, list[str](), 1.0
-        if self.brake is not None:
-            self.brake.update(self.losses, rule.level, rule.past_warmup)
-        ceiling = math.inf if self.brake is None else self.brake.ceiling
-        if isinstance(rule, AllControlsRule):
-            action, factor, guards = guarded(rule, action, self.gauge, ceiling, self.worsening)
-            *action, factor = agree([*action, factor])
-            rule.rescale(factor)
-        else:
-            action = agree(action)
+        if self.brake is not None and self.brake.update(self.losses, rule.level, rule.past_warmup):
+            self.validations, self.memorised = [], 0.0
         if self.worsening:
             wanted, action = action, rule.without_climb(action)
             if not np.array_equal(np.ravel(action), np.ravel(wanted)):
                 guards.append("worsening validation")
+        if isinstance(rule, AllControlsRule):
+            action, factor = self._guarded(rule, action, guards)
+            *action, factor, rule.overfitting = agree([*action, factor, self._overfitting(rule) * self.ease])
+            rule.rescale(factor)
+        else:
+            action = agree(action)
         rule.act(action, **extra)
         self._record("decision", np.asarray(action).squeeze().tolist(), guards, factor)
-        if ceiling < math.inf:
-            self.history[-1]["ceiling"] = ceiling
+        if self.brake is not None and self.brake.ceiling < math.inf:
+            self.history[-1]["ceiling"] = self.brake.ceiling
+        if isinstance(rule, AllControlsRule) and rule.decay_unit is not None:
+            self.history[-1]["overfitting"] = rule.overfitting
         self.losses = []
+
+    def _guarded(
+        self, rule: AllControlsRule, action: Any, guards: list[str]
+    ) -> tuple[list[float], float]:
+        """The action within the guards' bounds, and a factor that the level takes at once."""
+        assert self.band is not None
+        if self.band.probing:
+            return rule.moved(action, 1.0)[0], PROBE
+        wanted = rule.level_after(action)
+        offset = wanted / rule.level_after(rule.moved(action, 1.0)[0][:1] + [0.0] * 10)
+        now = rule.level * math.exp(rule.offsets.get("level_offset", 0.0))
+        reach = rule.weights.reach(rule.level)
+        ceilings = {
+            "long step": self.band.highest_level(),
+            "step bound": offset * rule.level * max(1.0, MOST_REACH / reach) if reach else math.inf,
+            "overfitting": offset * self.brake.ceiling if self.brake else math.inf,
+        }
+        level, cause = wanted, ""
+        if rule.has_climbed and not self.worsening:
+            steps = min(rule.planned_steps, self.step + rule.steps_in_sight)
+            floor = min(self.band.lowest_level(now, steps, reach), rule.max_lr)
+            floor *= 1 - min(1.0, self.memorised)
+            if floor > level:
+                level, cause = floor, "short step"
+        for name, ceiling in ceilings.items():
+            if ceiling < level:
+                level, cause = ceiling, name
+        guards += [cause] * bool(cause)
+        return rule.moved(action, level / wanted)
+
+    def _overfitting(self, rule: AllControlsRule) -> float:
+        """From 0 to 1: how much of the training loss's fall has come from seeing batches again.
+
+        A step lowers the loss of its own batch by its drop, and that shows when the batch returns.
+        """
+        from lrpilot.control import band as B
+        if self.band.margin > B.ET * self.band.loss_scale and rule.overfitting:
+            self.ease *= 0.5
+        else:
+            self.ease = min(1.0, self.ease * 1.25)
+        repeats = rule.steps_per_epoch and self.step >= rule.steps_per_epoch
+        return min(1.0, self.memorised) if repeats else 0.0
 
     def observe_validation(self, loss: float) -> None:
         earlier = [value for value in self.validations if math.isfinite(value)]
         self.validations = [*earlier, loss][-VALIDATIONS:]
-        if self.history and math.isfinite(loss):
-            self.history[-1]["next_val_loss"] = loss
         if self.brake is not None and loss not in earlier[-1:]:  # a repeat was not measured anew
             self.brake.pending = loss
 
@@ -103,7 +138,7 @@ class EpisodeDriver:
         It is if nothing could be learned in it, or it was SGD's probe. `has_gradient` is about
         all the weights of all ranks, where the reading is about a sample.
         """
-        rule, gauge = self.rule, self.gauge
+        rule, band = self.rule, self.band
         if reading.sample is None:
             return False
         switched_off = bool(self.losses) and not any(self.losses)
@@ -113,17 +148,19 @@ class EpisodeDriver:
             rule.wait(self.step)
             if self.history[-1]["reason"] != "wait":
                 self._record("wait", None)
-        elif gauge is not None and gauge.probing and isinstance(rule, AllControlsRule):
-            reading.losses = self.losses
-            factor = agree(gauge.end_probe(reading, rule.adaptive)) / PROBE
+        elif band is not None and band.probing and isinstance(rule, AllControlsRule):
+            band.read(reading, None)
+            level = 0.0 if rule.adaptive else band.first_level(reading)
+            factor = agree(level / rule.level or 1 / PROBE)
+            self.band = Band(rule.adaptive, pretrained=band.pretrained)
             rule.motion.begin(reading.matrices[0])  # the probe hides which weights start at zero
             rule.rescale(factor)
             rule.wait(self.step)
-            self._record("wait", None, [] if rule.adaptive else ["loss unit"], factor)
+            self._record("wait", None, [], factor)
         else:
             return False
         self.history[-1]["until"] = self.step
-        self.losses, self.alarm = [], self.alarm and self._alarm()
+        self.losses, self.alarm = [], self.alarm and BlowUpAlarm()
         return True
 
     def replan(self, total_steps: int | None, decay: bool = False) -> None:
@@ -152,24 +189,40 @@ class EpisodeDriver:
         """For the rest of the window, unless a guard steps in."""
         return [self.rule.controls(step) for step in range(self.step, self.rule.end)]
 
-    def advance(self, losses: Sequence[float], steps: int = 1) -> bool:
-        """Count steps, with the losses that have arrived. Returns whether the plan has changed."""
+    def limits(self) -> Limits:
+        return self.band.limits() if self.band else Limits()
+
+    def advance(self, measures: Sequence[Measure], steps: int = 1) -> bool:
+        """Count steps, with the measures that have arrived. Returns whether the plan changed."""
         self.step += steps
+        losses = [measure.loss for measure in measures if measure.loss is not None]
+        self.not_finite += sum(not math.isfinite(loss) for loss in losses)
         if self.step <= self.rule.total_steps:
             self.losses += losses
-        if self.alarm is None or self.step >= self.rule.total_steps:
+        for measure in measures if self.band else ():
+            self.band.update(measure)
+        if self.step >= self.rule.total_steps:
             return False
-        self.alarm.bounded = self.gauge is not None and self.gauge.saturated
-        if rang := any(list(map(self.alarm.rings, losses))):
-            # SGD has taken that loss's step already, so the next gradient is longer still.
-            rise = 1.0 if self.alarm.bounded else min(self.alarm.rise, _STEEPEST_RISE)
-            cut = max(BACK_OFF, rise**2)
-            if self.gauge is not None:
-                self.gauge.blew_up(self.rule.level * self.rule.shape(self.step), cut)
-            self.rule.back_off(cut)
+        if self.alarm and any(list(map(self.alarm.rings, measures))):
+            self.rule.back_off(BACK_OFF)
             self._record("back-off", None, ["blow-up"])
-            self.history[-1]["cut"] = cut
-        return rang
+            return True
+        return isinstance(self.rule, AllControlsRule) and self._bound(self.rule, steps)
+
+    def _bound(self, rule: AllControlsRule, steps: int) -> bool:
+        """Lower the level at once if the latest steps show that the next would be too long."""
+        band, rate = self.band, rule.rate(self.step)
+        assert band is not None
+        if rule.steps_per_epoch and band.loss_scale:
+            self.memorised += steps * rate * band.drop / band.loss_scale / rule.steps_per_epoch
+        excess = rate / rule.shape(self.step) / band.highest_level()
+        if excess <= SLACK or self.step >= rule.end:
+            return False
+        most = rule.level_at(self.step) / excess
+        rule.limit(most)
+        self._record("bound", None, ["long step"])
+        self.history[-1]["most"] = most
+        return True
 
     def _record(
         self, reason: str, action: Any, guards: Sequence[str] = (), factor: float = 1.0
@@ -200,10 +253,12 @@ def replay(driver: EpisodeDriver) -> list[Controls]:
             rule.rescale(entry.get("rescaled", 1.0))
             match entry["reason"]:
                 case "decision":
-                    rule.end = step
+                    rule.end, rule.overfitting = step, entry.get("overfitting", 1.0)
                     rule.act(entry["action"])
                 case "back-off":
                     rule.back_off(entry.get("cut", BACK_OFF))
+                case "bound":
+                    rule.limit(entry["most"])
                 case "wait":
                     waits_until = entry["until"]
                     rule.wait(step)

@@ -1,4 +1,4 @@
-"""The one migration: from what formats 1 to 3 stored by position, to the names of format 4.
+"""The migrations of checkpoints and schedulers' states. Formats 1 to 3 stored by position.
 
 The lists here record those formats, and so never follow the present tables.
 """
@@ -6,7 +6,8 @@ The lists here record those formats, and so never follow the present tables.
 import math
 from typing import Any
 
-FORMAT = 4  # of checkpoints and of schedulers' states
+FORMAT = 4  # of checkpoints
+STATE_FORMAT = 5  # of schedulers' states
 _ROLES = ["input", "early", "middle", "late", "output", "gain", "bias"]
 _ACTIONS = ["level_step", "level_offset", *_ROLES, "momentum"]
 # Format 1 has the first 29, and later controllers of the level have the first 31.
@@ -44,12 +45,30 @@ def upgraded_checkpoint(state: Stored) -> Stored:
 
 def upgraded_run(state: Stored) -> Stored:
     """A scheduler's state, unpacked."""
-    if state["format"] == FORMAT:
-        return state
+    if state["format"] < 4:
+        state = _named(state)
+    return _measured(state) if state["format"] < 5 else state
+
+
+def _measured(state: Stored) -> Stored:
+    """Format 5 measures every step. The guards of the earlier ones start anew."""
+    history, gauge = state.get("history", []), state.get("gauge") or {}
+    ends = [entry["step"] for entry in history[1:]] + [state["last_epoch"]]
+    values = [entry.get("next_val_loss") for entry in history]
+    band = {"adaptive": state["rule"].get("adaptive", True), "probing": gauge.get("probing", False)}
+    return state | {
+        "format": 5,
+        "band": band if state["rule"]["kind"] == "all" else None,
+        "queued_rows": [[loss, 1, *[0] * 6] for loss in state.get("queued_losses", [])],
+        "validated": [[*pair] for pair in zip(ends, values, strict=False) if pair[1] is not None],
+    }
+
+
+def _named(state: Stored) -> Stored:
     rule = state["rule"] | {"kind": _KINDS.get(state["rule"]["kind"], state["rule"]["kind"])}
     for key in {"offsets", "previous_offsets"} & set(rule):
         rule[key] = dict(zip(_ACTIONS[1:], rule[key], strict=True))
     if "first_plan" not in state:  # before a plan could change
         state = state | {"first_plan": [rule["total_steps"], False, rule.get("max_lr", math.inf)]}
     upgraded = {"rule": rule, "actor": _actor(state["actor"], rule["kind"] != "direct")}
-    return {"action_names": _ACTIONS} | state | upgraded | {"format": FORMAT}
+    return {"action_names": _ACTIONS} | state | upgraded | {"format": 4}

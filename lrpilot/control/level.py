@@ -42,6 +42,10 @@ class LevelRule(Rule):
         super().rescale(factor)
         self.previous_level *= factor
 
+    def limit(self, level: float) -> None:
+        """From now on, and for the rest of the window."""
+        self.level, self.previous_level = min(self.level, level), min(self.previous_level, level)
+
     def _settle(self) -> None:
         self.previous_level = self.level
 
@@ -49,9 +53,11 @@ class LevelRule(Rule):
         """A decision takes effect bit by bit, over its window."""
         return min(1.0, (step + 1 - self.begin) / (self.end - self.begin))
 
+    def level_at(self, step: int) -> float:
+        return self.previous_level * (self.level / self.previous_level) ** self._share(step)
+
     def rate(self, step: int) -> float:
-        level = self.previous_level * (self.level / self.previous_level) ** self._share(step)
-        return min(level * self.shape(step), self.max_lr)
+        return min(self.level_at(step) * self.shape(step), self.max_lr)
 
     def _boosts(self, roles: Sequence[str | None]) -> np.ndarray | None:
         """See `MotionFeatures.update`."""

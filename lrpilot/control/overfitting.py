@@ -1,4 +1,4 @@
-"""Lowers the level when the training loss goes on falling and the validation loss does not."""
+"""Reads the validation loss beside the training loss, to tell when a run overfits."""
 
 import itertools
 import math
@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 BRAKE = 7.0
+_MOST_BRAKES = 2
 _STEPS = 12  # the fewest whose mean stands for the training loss
-_LEAST_FIT, _ERRORS = 0.1, 2.5  # a fall of its log must exceed both; the second in standard errors
-_OVERFITS, _RECOVERS = 0.1, 0.5  # the shares of that fall that the validation loss follows
+_LEAST_FIT, _ERRORS = 0.1, 2.5  # a change of its log must exceed both; the second in standard errors
+_OVERFITS, _RECOVERS = 0.1, 0.5  # the shares of its fall that the validation loss follows
 _LEAST_GAIN = 0.03
+_LEAST_RISE = 0.3
 
 
 @dataclass
@@ -18,32 +20,47 @@ class OverfitBrake:
     """Only changes of logs count, since the two losses may be in different units."""
 
     ceiling: float = math.inf  # on the level
+    brakes: int = 0  # how often it has been lowered
     pending: float | None = None  # a validation loss that no decision has seen
     recent: list[float] = field(default_factory=list)  # training losses
     # Where both last fell: logs of the validation and the training loss, and the second's error.
     anchor: list[float] | None = None
+    lowest: list[float] | None = None  # the log of the training loss, and its error
 
-    def update(self, window: Sequence[float], level: float, past_warmup: bool) -> None:
-        """Before each decision, with the training losses since the last."""
+    def update(self, window: Sequence[float], level: float, past_warmup: bool) -> bool:
+        """Before each decision, with the training losses since the last.
+
+        Returns whether the training loss has risen so clearly that the job must have changed, as
+        by pruning or a new loss. The validations so far then say nothing of it.
+        """
         finite = [loss for loss in window if math.isfinite(loss)]
         losses = [*self.recent, *finite][-max(len(finite), _STEPS) :]
         self.recent, latest, self.pending = losses[-_STEPS:], self.pending, None
-        if latest is None or not 0 < latest < math.inf or len(losses) < _STEPS:
-            return
-        if (mean := statistics.fmean(losses)) <= 0:
-            return
+        if len(losses) < _STEPS or (mean := statistics.fmean(losses)) <= 0:
+            return False
         jumps = statistics.fmean(abs(b - a) for a, b in itertools.pairwise(losses))
-        validation, training = math.log(latest), math.log(mean)
-        error = jumps / mean / math.sqrt(len(losses))
+        training, error = math.log(mean), jumps / mean / math.sqrt(len(losses))
+        lowest = self.lowest = min(self.lowest or [math.inf], [training, error])
+        if training - lowest[0] > max(_LEAST_RISE, _ERRORS * math.hypot(error, lowest[1])):
+            self.ceiling, self.brakes, self.anchor, self.lowest = math.inf, 0, None, None
+            return True
+        if latest and math.isfinite(latest):
+            self._compare(latest, [training, error], level if past_warmup else None)
+        return False
+
+    def _compare(self, latest: float, training: list[float], level: float | None) -> None:
+        """A measure that is maximized comes negated. Its changes are small, so any gain will do."""
+        validation, sensitivity = math.log(abs(latest)) * math.copysign(1, latest), latest > 0
         # Before the level has been found, a ceiling could end a run that has learned nothing.
-        if self.anchor is not None and past_warmup:
-            gain, fit = self.anchor[0] - validation, self.anchor[1] - training
-            clear = fit > max(_LEAST_FIT, _ERRORS * math.hypot(error, self.anchor[2]))
-            if clear and gain < _OVERFITS * fit:
-                self.ceiling = level / BRAKE
-                self.anchor = [min(validation, self.anchor[0]), training, error]
+        if self.anchor is not None and level is not None:
+            gain, fit = self.anchor[0] - validation, self.anchor[1] - training[0]
+            clear = fit > max(_LEAST_FIT, _ERRORS * math.hypot(training[1], self.anchor[2]))
+            if clear and gain < _OVERFITS * fit * sensitivity:
+                if self.brakes < _MOST_BRAKES:
+                    self.ceiling, self.brakes = level / BRAKE, self.brakes + 1
+                self.anchor = [min(validation, self.anchor[0]), *training]
                 return
-            if gain > max(_LEAST_GAIN, _RECOVERS * fit):
-                self.ceiling = math.inf
+            if gain > max(_LEAST_GAIN, _RECOVERS * fit) * sensitivity:
+                self.ceiling, self.brakes = math.inf, 0
         if self.anchor is None or validation < self.anchor[0]:
-            self.anchor = [validation, training, error]
+            self.anchor = [validation, *training]

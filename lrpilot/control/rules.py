@@ -37,6 +37,7 @@ class Reading:
     network: Sequence[float] = (0.0,) * len(NETWORK_FEATURES)
     roles: Sequence[str | None] = ()  # of the sample's rows
     validations: Sequence[float] = ()  # the latest that the user has handed over
+    pretrained: bool = False  # whether the weights that learn came from an earlier training
 
     @property
     def matrices(self) -> np.ndarray:
@@ -176,11 +177,6 @@ class Rule(ABC):
     @abstractmethod
     def act(self, action: Any) -> None:
         """Take a decision and open its window."""
-
-    def next_window(self) -> tuple[int, float]:
-        """About how many steps the next decision holds for, and the highest shape among them."""
-        end = min(max(self.end + 1, self._window_end(self.decision + 1)), self.total_steps)
-        return max(1, end - self.end), max(self.shape(min(self.end, end - 1)), self.shape(end - 1))
 
     def rescale(self, factor: float) -> None:
         """Multiply the level at once, and widen its bounds as far."""

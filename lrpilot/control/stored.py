@@ -15,12 +15,11 @@ from lrpilot.control.all_controls import AllControlsRule
 from lrpilot.control.controls import ACTIONS, Controls
 from lrpilot.control.direct import DirectRule
 from lrpilot.control.driver import EpisodeDriver, replay
-from lrpilot.control.formats import FORMAT, upgraded_run
+from lrpilot.control.formats import STATE_FORMAT, upgraded_run
 from lrpilot.control.level import LevelRule
 from lrpilot.control.rules import Rule
 from lrpilot.errors import UserError
 
-STATE_FORMAT = FORMAT
 _KINDS: dict[str, type[Rule]] = {"level": LevelRule, "all": AllControlsRule, "direct": DirectRule}
 
 
@@ -51,8 +50,8 @@ def driver_state(driver: EpisodeDriver) -> dict[str, Any]:
 
 def driver_from_state(state: dict[str, Any]) -> EpisodeDriver:
     blank = EpisodeDriver(_KINDS[state["rule"]["kind"]](0, 0, 0.0, 0.0, 0.0), back_off=True)
-    lacking = {"brake": None, "gauge": None}  # a run goes on without guards that it began without
-    driver = _restore(blank, lacking | state | {"step": state["last_epoch"]})
+    driver = _restore(blank, state | {"step": state["last_epoch"]})
+    driver.brake = driver.alarm and driver.brake
     for entry in driver.history:
         if isinstance(entry["action"], list):  # in the order of the table that it was saved under
             named = dict(zip(state["action_names"], entry["action"], strict=True))
@@ -66,7 +65,7 @@ def packed(run: dict[str, Any]) -> dict[str, Any]:
     torch.distributed.checkpoint loads only into the keys and shapes that a fresh scheduler has. It
     takes a tuple as one value, whatever is inside.
     """
-    stamp = {"format": FORMAT}
+    stamp = {"format": STATE_FORMAT}
     return stamp | {"last_epoch": run["last_epoch"], "run": (stamp | run,)}
 
 
@@ -74,7 +73,7 @@ def check_state(state: Any) -> dict[str, Any]:
     """A scheduler's state of any format, unpacked and in the present one."""
     if not isinstance(state, dict) or "format" not in state or not {"rule", "run"} & set(state):
         raise UserError("This is not the state of a PilotLR. Save `scheduler.state_dict()`.")
-    if state["format"] > FORMAT:
+    if state["format"] > STATE_FORMAT:
         raise UserError(
             f"The scheduler's state has the newer format {state['format']}. Upgrade lrpilot."
         )

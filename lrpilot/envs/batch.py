@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lrpilot.control.band import Limits, Measure
 from lrpilot.control.controls import Controls
 from lrpilot.control.formulations import FORMULATIONS
 from lrpilot.control.rules import Reading
@@ -24,7 +25,7 @@ from lrpilot.tasks.family.draw import draw_task, with_pilot
 from lrpilot.tasks.making import find_device
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.average import WindowAverage
-from lrpilot.trainees.base import Trainees
+from lrpilot.trainees.base import Trainees, measure_from
 from lrpilot.trainees.graph import side_by_side
 from lrpilot.trainees.plain import PlainTrainee
 from lrpilot.trainees.single import Trainee
@@ -92,7 +93,7 @@ class EpisodeBatch:
             task = tasks[which_task(seed, len(tasks))]
             if (kept := self._take_trainee(i, task, tasks)) is not None:
                 self.trainee_rows[i] = kept
-                kept[0].reset(kept[1], seed)
+                kept[0].restart(kept[1], seed)
             else:
                 new[task, options][i] = seed
             scale = self._scales.setdefault(task, RewardScale(task))
@@ -155,17 +156,23 @@ class EpisodeBatch:
         drivers = {row: self.episodes[i].driver for i, row in rows.items()}
         pilot = trainees.pilot
 
-        def guard(losses: list[float]) -> dict[int, list[Controls]]:
+        def set_limits() -> None:
+            measures = any(driver.alarm or driver.band for driver in drivers.values())
+            limits = [drivers[r].limits() if r in drivers else Limits() for r in range(trainees.size)]
+            trainees.limits = limits if measures else None
+
+        def guard(measures: list[Measure]) -> dict[int, list[Controls]]:
             running = [row for row, driver in drivers.items() if driver.step < driver.rule.end]
-            changed = [row for row in running if drivers[row].advance([losses[row]])]
+            not_finite = drivers[0].not_finite if pilot else 0
+            changed = [row for row in running if drivers[row].advance([measures[row]])]
             if pilot is not None:
-                pilot.follow(drivers[0])
-                if drivers[0].finished:
-                    pilot.settle(on_best=pilot.best_step() is not None)
+                pilot.follow(drivers[0], not_finite)
+            set_limits()
             return {row: drivers[row].plan() for row in changed}
 
+        set_limits()
         # A GPU is not held up for the guard: there a back-off comes at the window's end.
-        guarded = not trainees.on_cuda and any(driver.alarm for driver in drivers.values())
+        guarded = not trainees.on_cuda and trainees.limits is not None
         guarded |= pilot is not None
         plans = [drivers[row].plan() if row in drivers else [] for row in range(trainees.size)]
         window = trainees.train(plans, guard if guarded else None, self._validation_steps(rows))
@@ -262,7 +269,8 @@ def _finish_window(
     """`told` are the steps after which any of these trainees' rows was validated."""
     driver, sample = episode.driver, arrays["sample"][row]
     if unseen := driver.rule.end - driver.step:
-        driver.advance(arrays["losses"][row, :unseen].tolist(), unseen)
+        losses, rest = (arrays[key][row, :unseen].tolist() for key in ("losses", "measures"))
+        driver.advance(list(map(measure_from, losses, rest)), unseen)
     for step in episode.validation_steps:
         driver.observe_validation(float(arrays["validations"][row, told.index(step)]))
     reading, objective = trainees.plan.reading(sample), None

@@ -50,6 +50,7 @@ class Episode(ABC):
             traits.adaptive,
             *steered,
             usual,
+            traits.plain_steps,
             steps_per_epoch=task.steps_per_epoch,
             decay_unit=traits.decay_unit,
             gain_boost=traits.gain_boost,
@@ -118,6 +119,7 @@ class Episode(ABC):
     def finish_window(self, reading: Reading, objective: float | None, has_gradient: bool) -> None:
         """`has_gradient` is about all of the weights, where the reading is about a sample."""
         driver, rule = self.driver, self.rule
+        reading.pretrained = self.task.traits.pretrained
         train_loss = sum(driver.losses) / len(driver.losses)
         val_loss = self.val_loss if reading.val_loss is None else reading.val_loss
         # A metric such as a correlation may be undefined for a while. Only the last must exist.

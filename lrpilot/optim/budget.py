@@ -1,5 +1,6 @@
 """How many directions each matrix can afford to have whitened, by counted work and memory."""
 
+import functools
 import math
 import statistics
 import weakref
@@ -65,7 +66,7 @@ def choose_ranks(matrices: list[Matrix], room: float) -> list[tuple[int, int]]:
 
 
 class _Count:
-    """A forward hook. It is no closure, so that a model that has it can be pickled."""
+    """A forward hook."""
 
     uses = 0
 
@@ -92,10 +93,10 @@ class UseCounter:
             has_matrix = any(weight.dim() > 1 for weight in layer.parameters(recurse=False))
             if has_matrix and not isinstance(layer, torch.jit.ScriptModule):
                 handles.append(layer.register_forward_hook(self.counts.setdefault(name, _Count())))
+                # Copies and pickles go by this method, so an EMA model does not inherit the hook.
+                hooks: Any = layer._forward_hooks
+                hooks.__reduce_ex__ = functools.partial(_without_counts, hooks)
         self.stop = weakref.finalize(self, _remove, handles)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"counts": self.counts, "stop": tuple}
 
     def uses(self) -> dict[str, float]:
         """By the layer's name. One that was not called, like "*", is taken for a typical one."""
@@ -104,6 +105,12 @@ class UseCounter:
         return {"*": typical} | {name: count.uses or typical for name, count in self.counts.items()}
 
 
+def _without_counts(hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    others = [(key, hook) for key, hook in hooks.items() if not isinstance(hook, _Count)]
+    return type(hooks), (), None, None, iter(others)
+
+
 def _remove(handles: list[Any]) -> None:
     for handle in handles:
         handle.remove()
+        getattr(handle.hooks_dict_ref(), "__dict__", {}).pop("__reduce_ex__", None)

@@ -11,7 +11,7 @@ from lrpilot.optim.shards import is_sharded, whole
 _SPIKE, _MEMORY = 4.0, 0.9  # the most times the usual norm, and how slowly that moves
 
 
-def _total_norm(gradients: list[Any]) -> Tensor:
+def total_norm(gradients: list[Any]) -> Tensor:
     meshes = defaultdict(list)
     for gradient in gradients:
         meshes[gradient.device_mesh if is_sharded(gradient) else None].append(gradient)
@@ -21,7 +21,7 @@ def _total_norm(gradients: list[Any]) -> Tensor:
 
 def clipping(gradients: list[Tensor], usual: Tensor | None) -> tuple[Tensor, Tensor]:
     """The factor on the gradients, which is 0 unless all are finite, and the new usual norm."""
-    norm = _total_norm(gradients)
+    norm = total_norm(gradients)
     usual = norm.new_zeros(()) if usual is None else usual.to(norm)
     allowed = torch.where(usual > 0, torch.minimum(norm, _SPIKE * usual), norm)
     lasting = torch.where(usual > 0, allowed.lerp(usual, _MEMORY), allowed)

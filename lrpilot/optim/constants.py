@@ -27,12 +27,11 @@ def first_state(weight: Tensor, typical: float) -> dict[str, Tensor]:
     return {"first_size": size, "stride": size.clone()}
 
 
-def move(weight: Tensor, step: Tensor, state: dict[str, Any], typical: float) -> None:
-    """`step` is Adam's for a weight of the `typical` size. All tensors are this rank's parts."""
+def adapt(weight: Tensor, state: dict[str, Any], typical: float) -> None:
+    """After a step. `weight` is this rank's part."""
     first, stride, mean, square = (
         local_part(state[key]) for key in ("first_size", "stride", "exp_avg", "exp_avg_sq")
     )
-    weight.addcmul_(step, stride, value=1 / typical)
     steadiness = (mean.abs() / square.sqrt()).nan_to_num_(_STEADY).clamp_(max=1)
     stride.mul_((_PACE * (steadiness - _STEADY)).exp_())
     stride.clamp_(first.clamp(max=typical), torch.maximum(first, weight.abs()).clamp_(min=typical))

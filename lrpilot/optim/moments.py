@@ -1,4 +1,4 @@
-"""A weight's own state, and its step: the decay, and then Adam's."""
+"""A weight's own state, and the step that Adam and the weight decay propose for it."""
 
 from typing import Any
 
@@ -8,17 +8,20 @@ from torch.optim.adamw import adamw
 
 from lrpilot.control.controls import VECTOR_ROLES
 from lrpilot.errors import UserError
-from lrpilot.optim import constants
 from lrpilot.optim.shards import local_part
 
+KIND, SAT = 2, 1.0
 Group = dict[str, Any]
 State = dict[str, Any]
-
-_MOST_SHRINK = 0.2  # in one step
 
 
 def is_matrix(group: Group, weight: Tensor) -> bool:
     return weight.dim() > 1 and weight.numel() > 0 and group.get("role") not in VECTOR_ROLES
+
+
+def is_fixed(group: Group, setting: str) -> bool:
+    """Whether the user has chosen it, so that it is not steered."""
+    return setting in group.get("fixed", "")
 
 
 def check(weight: Tensor) -> None:
@@ -37,37 +40,26 @@ def check(weight: Tensor) -> None:
 
 
 def first_state(weight: Tensor, keeps_start: bool) -> State:
+    """The "average" is the moving average of the weight's steps."""
     check(weight)
-    state = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+    state = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq", "average")}
     state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
-    state["average"] = weight.detach().clone()
     return state | ({"start": weight.detach().bfloat16().clone()} if keeps_start else {})
 
 
 def forget(state: State) -> None:
-    for key in ("step", "exp_avg", "exp_avg_sq"):
+    for key in ("step", "exp_avg", "exp_avg_sq", "average"):
         state[key].zero_()
 
 
-def step(
-    group: Group,
-    entries: list[tuple[Tensor, Tensor, State]],
-    factor: Tensor,
-    typical: float,
-) -> None:
-    """Entries are this rank's part of a weight and of its direction. A `factor` of 0 skips Adam."""
-    rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
-    weights, directions, states = map(list, zip(*entries, strict=True))
-    shrink = min(rate * group["weight_decay"], _MOST_SHRINK)
-    for weight, _, state in entries if shrink else ():
-        if "start" in state:
-            weight.lerp_(local_part(state["start"]).to(weight.dtype), shrink)
-        elif weight.dim() > 1:
-            weight.mul_(1 - shrink)
-    moved = [torch.zeros_like(w) if "stride" in state else w for w, _, state in entries]
+def adam_steps(
+    group: Group, directions: list[Tensor], states: list[State], factor: Tensor, typical: float
+) -> list[Tensor]:
+    """`directions` are this rank's parts. A `factor` of 0 gives no step and keeps the moments."""
+    steps = [torch.zeros_like(direction) for direction in directions]
     means, squares = ([local_part(s[key]) for s in states] for key in ("exp_avg", "exp_avg_sq"))
     adamw(
-        moved,
+        steps,
         directions,
         means,
         squares,
@@ -77,13 +69,31 @@ def step(
         grad_scale=factor.reciprocal(),
         found_inf=(factor == 0).float(),
         amsgrad=False,
-        beta1=beta1,
-        beta2=beta2,
-        lr=rate,
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        lr=float(group["lr"]),
         weight_decay=0.0,
         eps=group["eps"],
         maximize=False,
     )
-    for weight, change, state in zip(weights, moved, states, strict=True):
-        if change is not weight:
-            constants.move(weight, change, state, typical)
+    for step, state in zip(steps, states, strict=True):
+        if "stride" in state:
+            step.mul_(local_part(state["stride"])).div_(typical)
+    return steps
+
+
+def add_decay(step: Tensor, weight: Tensor, state: State, shrink: float) -> None:
+    """Pilot's own decay, toward the start of a pretrained weight and otherwise toward zero.
+
+    It acts only where the step already leads that way, and at most doubles it. So it shrinks what
+    the gradient's noise leaves in doubt, and cannot hold a weight against a steady gradient.
+    """
+    pull = (local_part(state["start"]) - weight if "start" in state else -weight).mul_(shrink)
+    if KIND == 1:
+        step.add_(pull.mul_(min(1, .2/shrink)))
+        return
+    if KIND == 2:
+        m = step.abs().mean()*SAT
+        step.add_(pull.clamp(-m, m))
+        return
+    step.add_((SAT*step).clamp(pull.clamp(max=0), pull.clamp(min=0)))

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,13 @@ from lrpilot.optim.shards import whole
 
 _LOOKED_AT, _ROUNDS, _MOST_ROWS = 12, 12, 2048
 _USUAL_SIZE = 0.1
+
+
+def learning(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
+    """The others may be an unused network, or the packed bits of a quantised one."""
+    weights = [weight for group in groups for weight in group["params"]]
+    with_gradient = [weight for weight in weights if weight.grad is not None]
+    return with_gradient or [weight for weight in weights if weight.requires_grad]
 
 
 def _sample(weights: Iterable[Tensor]) -> list[Tensor]:

@@ -1,8 +1,11 @@
 """Between a sharded tensor (FSDP2, tensor parallelism), this rank's part of it, and the whole."""
 
 import sys
+from collections import defaultdict
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -32,3 +35,19 @@ def part_for(weight: Any, values: Tensor) -> Tensor:
     if (values.stride(), values.dtype) == (weight.stride(), weight.dtype):
         return values
     return weight.new_empty_strided(weight.shape, weight.stride()).copy_(values)
+
+
+def sum_over_shards(rows: list[Tensor], weights: list[Any]) -> Tensor:
+    """Of a row for this rank's part of each weight. All ranks must call it."""
+    layouts = defaultdict(list)
+    for row, weight in zip(rows, weights, strict=True):
+        layouts[(weight.device_mesh, weight.placements) if is_sharded(weight) else None].append(row)
+    totals = []
+    for layout, some in layouts.items():
+        total = torch.stack([row.to(some[0].device) for row in some]).sum(dim=0)
+        for dim, placement in enumerate(layout[1] if layout else ()):
+            if layout and not placement.is_replicate():
+                total = total.to(layout[0].device_type)
+                dist.all_reduce(total, group=layout[0].get_group(dim))
+        totals.append(total.to(rows[0].device))
+    return sum(totals[1:], totals[0])

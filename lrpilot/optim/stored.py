@@ -1,21 +1,25 @@
-"""The optimizer's state, to and from a file. The fields of `Run` are part of the format."""
+"""The optimizer's state, to and from a file.
 
-import math
+torch.distributed.checkpoint loads only into the keys that a new optimizer has, and takes nested
+containers apart. So each weight has the same few keys in every run, and all the rest is one tensor
+of bytes, in `param_groups[0]["pilot"][0]["bytes"]`.
+"""
+
+import io
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lrpilot.errors import UserError
-from lrpilot.optim.keeping import Keeper
 from lrpilot.optim.shards import is_sharded, local_part
 from lrpilot.optim.whitening import Side, Whitener
 
-States = dict[int, dict[str, Tensor]]  # by the weight's position
-
-_OPTIONAL = ("start", "best")
+FORMAT = 2
+States = dict[Any, dict[str, Tensor]]  # by the weight's position
 
 
 @dataclass
@@ -28,14 +32,14 @@ class Run:
     usual_norm: Tensor | None = None
     uses: dict[str, float] = field(default_factory=dict)  # see `UseCounter`
     whiteners: dict[int, Whitener] = field(default_factory=dict)  # by the weight's position
-    statistics: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # copies of norms' ones
-    keeper: Keeper = field(default_factory=Keeper)
+    statistics: list[Tensor] = field(default_factory=list)  # see `norm_statistics`
+    constrained: list[int] = field(default_factory=list)  # see `find_constraints`
+    on_trial: bool = False  # see `WhitenedAdamW.try_going_back`
 
 
-def run_from(saved: dict[str, Any], weights: list[Tensor], has_best: bool) -> Run:
-    """From `dataclasses.asdict`. torch.distributed.checkpoint leaves sharded best weights out."""
-    run = Run(**tree_map_only(Tensor, torch.clone, saved))
-    run.keeper = Keeper(**saved["keeper"] | ({} if has_best else {"best_loss": math.inf}))
+def run_from(saved: dict[str, Any], weights: list[Tensor]) -> Run:
+    """From `dataclasses.asdict`."""
+    run = Run(**saved | {"whiteners": {}})
     for i, old in saved["whiteners"].items():
         place = local_part(weights[i]).device
         sides = [
@@ -47,22 +51,18 @@ def run_from(saved: dict[str, Any], weights: list[Tensor], has_best: bool) -> Ru
 
 
 def taken_apart(states: States) -> tuple[States, States]:
-    """What every run has, and the rest.
-
-    torch.distributed.checkpoint loads only the keys that a new optimizer has too, and that one's
-    first weights may be other ones. The rest is saved as one value, which shards cannot be.
-    """
+    """What every run has, and the rest. Shards cannot be part of the rest."""
     usual, rest = {}, {}
     for i, state in states.items():
         if state and is_sharded(state["average"]):
             usual[i] = {"start": state["average"].bfloat16().clone()} | state
         else:
-            usual[i] = {key: part for key, part in state.items() if key not in _OPTIONAL}
-            rest[i] = {key: state[key].cpu() for key in _OPTIONAL if key in state}
+            usual[i] = {key: part for key, part in state.items() if key != "start"}
+            rest[i] = {"start": state["start"]} if "start" in state else {}
     return usual, rest
 
 
-def own_state_from(saved: dict[str, Any], weight: Tensor, keeps_start: bool) -> dict[str, Tensor]:
+def own_state_from(saved: dict[str, Any], weight: Tensor) -> dict[str, Tensor]:
     """Copies, laid out as the weight is: a fused step takes no notice of strides."""
     if saved["average"].shape != weight.shape:
         raise UserError(
@@ -70,8 +70,32 @@ def own_state_from(saved: dict[str, Any], weight: Tensor, keeps_start: bool) -> 
             f"has {list(weight.shape)}. Build it on the same model, with the same roles."
         )
     state = {"step": saved["step"].to(weight.device, torch.float32, copy=True)}
-    for key in saved.keys() - {"step"} - (set() if keeps_start else {"start"}):
+    for key in saved.keys() - {"step", "best"}:
         dtype = torch.bfloat16 if key == "start" else weight.dtype
-        place = None if key != "best" or is_sharded(weight) else "cpu"
-        state[key] = torch.empty_like(weight, dtype=dtype, device=place).copy_(saved[key])
+        state[key] = torch.empty_like(weight, dtype=dtype).copy_(saved[key])
     return state
+
+
+def packed(shared: dict[str, Any], device: torch.device | str) -> tuple[dict[str, Tensor]]:
+    torch.save(shared | {"format": FORMAT}, buffer := io.BytesIO())
+    return ({"bytes": torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(device, copy=True)},)
+
+
+def unpacked(stored: Any, stepped: bool) -> dict[str, Any]:
+    """`stepped` says whether the weights' states have taken a step.
+
+    Format 1 was a nested dict in the place of the bytes. A load with `full_state_dict=True` mixes
+    it with the new optimizer's bytes, and `broadcast_from_rank0` gives it to that rank alone.
+    """
+    shared = dict(stored[0])
+    mixed = "bytes" in shared and "steering" in shared
+    if "steering" not in shared:
+        content = io.BytesIO(shared["bytes"].cpu().numpy().tobytes())
+        shared = torch.load(content, map_location="cpu", weights_only=True)
+        mixed = stepped and not (shared["run"] or {}).get("steps")
+    if mixed and stepped and dist.is_available() and dist.is_initialized():
+        dist.broadcast_object_list(box := [tree_map_only(Tensor, Tensor.cpu, shared)])
+        (shared,) = box
+    if shared.get("format", 1) > FORMAT:
+        raise UserError(f"Pilot's state has the newer format {shared['format']}. Upgrade lrpilot.")
+    return shared

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lrpilot.optim.origin import learning, looks_trained
 from lrpilot.pilot import Unsteered
 from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.watch.groups import own_momentum, own_rate, role_of
 from lrpilot.watch.roles import param_groups
 from lrpilot.watch.sizes import decay_unit, gain_boost
-from lrpilot.watch.traits import traits_of
+from lrpilot.watch.traits import first_momentum, traits_of
 
 VALIDATIONS = 8  # in a run that hands over its validation loss
 
@@ -28,6 +29,10 @@ class OptimizerTraits(NamedTuple):
     has_roles: bool
     gain_boost: float = 1.0
     decay_unit: float | None = None  # if the weight decay is steered, as `Pilot`'s is
+    plain_steps: int = 0
+    is_sgd: bool = False
+    first_momentum: float = 0.0  # whether or not it can be steered
+    pretrained: bool = False
 
     @property
     def is_pilot(self) -> bool:
@@ -153,9 +158,13 @@ class BaseTask(ABC):
         groups = optimizer.param_groups
         rate, has_roles = max(map(own_rate, groups)), any(map(role_of, groups))
         unit = decay_unit(optimizer) if isinstance(optimizer, Unsteered) else None
-        adaptive = traits_of(optimizer).adaptive
+        found = traits_of(optimizer)
         momentum, boost = own_momentum(optimizer), gain_boost(optimizer)
-        return OptimizerTraits(rate, adaptive, momentum, has_roles, boost, unit)
+        rest = (found.plain_steps, found.is_sgd, first_momentum(optimizer, found))
+        pretrained = looks_trained(learning(groups))
+        return OptimizerTraits(
+            rate, found.adaptive, momentum, has_roles, boost, unit, *rest, pretrained
+        )
 
     def randomness(self, seed: int) -> PrivateRandomness:
         return PrivateRandomness(self.device, seed)

@@ -1,6 +1,7 @@
 """The training loop that all trainees have in common."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lrpilot.control.band import Limits, Measure
 from lrpilot.control.controls import Controls
 from lrpilot.pilot import Unsteered
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.tasks.tensors import Evaluation
 from lrpilot.trainees.graph import GraphedStep
+from lrpilot.watch.meter import SampledSteps, momentum_at, shorten_sgd
 from lrpilot.watch.probe import Probe, SamplePlan
 
-# Is told a step's losses, and answers with new controls for the rest of some rows' windows.
-Guard = Callable[[list[float]], Mapping[int, Sequence[Controls]]]
+# Is told each row's measure of a step, and answers with new controls for the rest of some rows' windows.
+Guard = Callable[[list[Measure]], Mapping[int, Sequence[Controls]]]
+
+
+def measure_from(loss: float, rest: Sequence[float]) -> Measure:
+    """`rest` is the drop, the slope and the clipping, with NaN for what was not measured."""
+    drop, slope, margin, clipping = rest
+    if math.isnan(drop) and math.isnan(clipping):
+        return Measure(loss)
+    return Measure(loss, drop, slope, margin, clipping if 0 < clipping < math.inf else None)
 
 
 @dataclass
@@ -26,6 +37,7 @@ class Window:
     """Still on the device. Row i is padded after its own number of losses."""
 
     losses: Tensor  # [n, steps]
+    measures: Tensor  # [n, steps, 4]: see `measure_from`
     sample: Tensor  # [n, 3, layers, coordinates]: see Reading.sample
     validations: Tensor  # [n, steps that were asked for]: the validation loss after each
 
@@ -43,6 +55,10 @@ class Trainees(ABC):
         self.on_cuda = self.device.type == "cuda"
         self.graph = GraphedStep(self.device) if graph and self.on_cuda else None
         self.sampling = False  # whether the step's gradients will be read
+        self.limits: list[Limits] | None = None  # on each row's next step; None measures nothing
+        self.estimates = SampledSteps()
+        self.exact: Tensor | None = None  # [n, 1 or 2]: the step's drop and slope, where known
+        self.clipped: Tensor | None = None
 
     @property
     def pilot(self) -> Unsteered | None:
@@ -64,31 +80,58 @@ class Trainees(ABC):
         lengths = [len(row) for row in plans]
         longest, samples = max(lengths), dict[int, Tensor]()
         losses = torch.empty(longest, self.size, device=self.device)
+        measures = torch.full((longest, self.size, 4), math.nan, device=self.device)
         validations = torch.empty(len(validate_after), self.size, device=self.device)
         resting: list[tuple[Tensor, Tensor]] = []
+        if self.limits and self.estimates.average is None:
+            self.estimates.average = torch.zeros_like(self._weights())
         with self._running(), self.randomness.active(), torch.enable_grad():
             for step, batch in enumerate(self._batches(lengths)):
                 if step in lengths:
                     # A stack steps as a whole, so rows that are done are put back afterwards.
-                    state = self._row_state()
+                    average = self.estimates.average
+                    state = self._row_state() + ([] if average is None else [average])
                     done = [row for row, length in enumerate(lengths) if length == step]
                     resting += [(part[row], part[row].clone()) for part in state for row in done]
-                self.sampling = step + 1 in lengths
+                self.sampling = step + 1 in lengths or bool(self.limits and not self.pilot)
                 before = self._weights() if self.sampling else None
                 now = [row[step] if step < len(row) else Controls(0.0) for row in plans]
                 losses[step] = self._step(batch, now)
-                if before is not None:
-                    samples[step + 1] = torch.stack([before, self._weights(), self._gradients()], 1)
-                for row, rest in guard(losses[step].tolist()).items() if guard else ():
-                    plans[row][step + 1 :] = rest
+                sample = [] if before is None else [before, self._weights(), self._gradients()]
+                if step + 1 in lengths:
+                    samples[step + 1] = torch.stack(sample, 1)
+                if self.limits:
+                    self._measure(measures[step], sample, now)
+                if guard:
+                    told = map(measure_from, losses[step].tolist(), measures[step].tolist())
+                    for row, rest in guard(list(told)).items():
+                        plans[row][step + 1 :] = rest
                 if step in validate_after:
-                    validations[validate_after.index(step)] = loss = self.score("val").loss
-                    if self.pilot is not None:
-                        self.pilot.note_validation(float(loss))
+                    validations[validate_after.index(step)] = self.score("val").loss
         for part, saved in resting:
             part.copy_(saved)
         rows = [samples[length or longest][row] for row, length in enumerate(lengths)]
-        return Window(losses.T, torch.stack(rows), validations.T)
+        return Window(losses.T, measures.transpose(0, 1), torch.stack(rows), validations.T)
+
+    def _measure(self, out: Tensor, sample: list[Tensor], controls: Sequence[Controls]) -> None:
+        """Fills [n, 4], as `PilotLR` measures a step."""
+        if not self.pilot:
+            products = self.estimates.products(*sample)
+            out[:, :3] = self.estimates.whole(products, self.plan.weights_per_sample)
+        if self.exact is not None:
+            out[:, : self.exact.shape[1]] = self.exact
+        units = [each.rate * (1 - self._momentum(each)) for each in controls]
+        out[:, 0] /= torch.tensor(units, device="cpu").to(self.device, non_blocking=True)
+        out[:, 3] = 1.0 if self.clipped is None else self.clipped[0] / self.clipped[1]
+
+    def _momentum(self, controls: Controls) -> float:
+        return momentum_at(controls, self.task.traits.first_momentum)
+
+    def restart(self, row: int, seed: int) -> None:
+        """`reset`, and forget the steps so far."""
+        self.reset(row, seed)
+        if self.estimates.average is not None:
+            self.estimates.average[row] = 0
 
     def has_gradient(self, row: int) -> bool:
         """Whether any weight at all had one in the last step. This waits for the device."""
@@ -154,6 +197,27 @@ class LoneTrainee(Trainees):
     """One ordinary module, with an ordinary optimizer."""
 
     probe: Probe
+    optimizer: torch.optim.Optimizer
+
+    def _update(self, controls: Controls, step: Callable[[], Any]) -> None:
+        """`step` is the optimizer's. The gradients are read first, since it may overwrite them."""
+        limits = self.limits[0] if self.limits else Limits()
+        if self.sampling:
+            self.gradients = self.probe.gradients()
+        if self.limits and self.task.traits.is_sgd:
+            drop = shorten_sgd(self.optimizer, limits, self._momentum(controls))
+            self.exact = None if drop is None else drop.view(1, 1)
+        if (pilot := self.pilot) is not None:
+            pilot.most_drop = limits.drop
+            if self.sampling:
+                pilot.find_constraints()
+        step()
+        if pilot is not None:
+            self.exact = None if pilot.measured is None else pilot.measured[None]
+            self.clipped = pilot.clipped
+
+    def _gradients(self) -> Tensor:
+        return self.gradients[None]
 
     def state_dict(self, row: int) -> dict[str, Tensor]:
         return self.model.state_dict()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lrpilot.control.controls import Controls
+from lrpilot.optim.user_clipping import ClippingMeter
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.tensors import Evaluation
 from lrpilot.trainees.base import LoneTrainee
@@ -25,6 +26,7 @@ class PlainTrainee(LoneTrainee):
         self.model = self.task.new_model(seed)
         self.optimizer = self.task.optimizer_for(self.model)
         self.writer = GroupWriter(self.optimizer)
+        self.clipping_meter = None if self.pilot else ClippingMeter(self.optimizer)
         self.probe, self.plan = probe_groups(self.optimizer.param_groups)
         self.randomness, self.stream = self.task.randomness(seed + 1), self.task.batches(seed)
 
@@ -37,10 +39,9 @@ class PlainTrainee(LoneTrainee):
     def _step(self, batch: Any, controls: Sequence[Controls]) -> Tensor:
         self.writer.write(controls[0])
         loss = self.task.compute_gradients(self.model, batch)
-        if self.sampling:  # now, because some optimizers overwrite them
-            self.gradients = self.probe.gradients()
+        self.clipped = self.clipping_meter and self.clipping_meter.take()
         with self.task.blaming("optimizer.step()"):
-            self.optimizer.step()
+            self._update(controls[0], self.optimizer.step)
         return loss
 
     def score(self, part: str) -> Evaluation:
@@ -52,6 +53,3 @@ class PlainTrainee(LoneTrainee):
 
     def output_weight(self) -> Tensor:
         return self.probe.tensors[self.plan.output_row].detach().float().reshape(1, -1)
-
-    def _gradients(self) -> Tensor:
-        return self.gradients[None]

@@ -129,17 +129,21 @@ class Trainee(ResidentTrainees, LoneTrainee):
     def _step(self, batch: Tensor, controls: Sequence[Controls]) -> Tensor:
         (now,) = controls
         if self.rate is not None:
-            return self._run(self._whole_step, batch, now.rate)
+            loss = self._run(self._whole_step, batch, now.rate)
+            if self.sampling:
+                self.gradients = self.probe.gradients()
+            return loss
         self.writer.write(now)
         loss = self._run(self._backward, batch, 0.0) if self.graph else self._backward(batch)
-        self._update()
+        self.scaler.unscale_(self.optimizer)
+        self._update(now, self._scaled_step)
         return loss
 
     def _whole_step(self, batch: Tensor, rate: Tensor) -> Tensor:
         assert self.rate is not None
         self.rate.copy_(rate)
         loss = self._backward(batch)
-        self._update()
+        self._scaled_step()
         return loss
 
     def _backward(self, batch: Tensor, _: Tensor | None = None) -> Tensor:
@@ -149,12 +153,9 @@ class Trainee(ResidentTrainees, LoneTrainee):
         self.scaler.scale(loss).backward()
         return loss.detach()
 
-    def _update(self) -> None:
+    def _scaled_step(self) -> None:
         self.scaler.step(self.optimizer)
         self.scaler.update()
 
     def _predict(self, x: Tensor) -> Tensor:
         return self._forward(x)[None]
-
-    def _gradients(self) -> Tensor:
-        return self.probe.gradients()[None]

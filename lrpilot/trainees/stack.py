@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from lrpilot.control.band import Limits
 from lrpilot.control.controls import ROLES, Controls
 from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.resident import ResidentTrainees
 from lrpilot.trainees.row_optimizer import RowOptimizer
+from lrpilot.watch.meter import momentum_at, sgd_share
 from lrpilot.watch.probe import plan_sample
 from lrpilot.watch.roles import roles_by_name
 
@@ -42,9 +44,8 @@ class Stack(ResidentTrainees):
             if name not in trained
         }
         self.tensors |= self.fixed
-        self.optimizer = RowOptimizer(
-            task.optimizer, self.flat, sizes, list(map(ROLES.index, roles.values()))
-        )
+        self.roles = list(map(ROLES.index, roles.values()))
+        self.optimizer = RowOptimizer(task.optimizer, self.flat, sizes, self.roles)
         for row, seed in enumerate(seeds):
             self._copy_in(row, models[seed])
 
@@ -100,9 +101,8 @@ class Stack(ResidentTrainees):
 
     def _step(self, batch: Tensor, controls: Sequence[Controls]) -> Tensor:
         own = self.task.optimizer.momentum
-        rows = [
-            [*map(c.rate_of, ROLES), own if c.momentum is None else c.momentum] for c in controls
-        ]
+        pairs = zip(controls, self.limits or [Limits()] * self.size, strict=True)
+        rows = [[*map(c.rate_of, ROLES), momentum_at(c, own), *limits] for c, limits in pairs]
         return self._run(self._step_rows, batch, rows)
 
     def _step_rows(self, batch: Tensor, controls: Tensor) -> Tensor:
@@ -110,7 +110,16 @@ class Stack(ResidentTrainees):
         losses = example_losses(self._forward(x), y).flatten(1).mean(1)
         grads = torch.autograd.grad(losses.sum(), self.leaves, materialize_grads=True)
         self.grads = [_stored(grad).reshape(self.size, -1).contiguous() for grad in grads]
-        self.optimizer.step(self.grads, controls[:, :-1], controls[:, -1])
+        rates, momenta, limits = controls[:, :-3], controls[:, -3], controls[:, -2:]
+        grads = self.grads
+        if not self.task.optimizer.adaptive:
+            squares = torch.stack([grad.square().sum(dim=1) for grad in grads], dim=1)
+            own = torch.stack([rates[:, role] for role in self.roles], dim=1).float()
+            self.exact = (own * squares).sum(dim=1, keepdim=True)
+            length = (own.square() * squares).sum(dim=1).sqrt()
+            share = sgd_share(self.exact[:, 0], length, *((1 - momenta) * limits.T).float())
+            grads = [grad * share[:, None] for grad in grads]
+        self.optimizer.step(grads, rates, momenta)
         return losses.detach()
 
     def _predict(self, x: Tensor) -> Tensor:

@@ -49,6 +49,12 @@ def _used_names(kind: type, method: str, seen: set[str]) -> Iterator[str]:
                 yield from _used_names(kind, name, seen)
 
 
+def is_called(module: nn.Module, part: nn.Module) -> bool:
+    """Whether the module's `forward` mentions this child."""
+    used = set(_used_names(type(module), "forward", set()))
+    return any(child is part and name in used for name, child in module.named_children())
+
+
 def parameters_in_use_order(
     module: nn.Module, prefix: str = "", outer: Sequence[str] = ()
 ) -> Iterator[tuple[str, nn.Module, Tensor]]:

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lrpilot.control.controls import ROLES, VECTOR_ROLES, Controls
-from lrpilot.watch.traits import Group, Traits, momentum_of, traits_of
+from lrpilot.optim.moments import is_fixed
+from lrpilot.watch.traits import Group, Traits, momentum_of, stored_momentum, traits_of
 
 _holders = WeakIdKeyDictionary()  # of each tensor that is a rate or a momentum, the group's id
 
@@ -51,6 +52,11 @@ def rate_on_host(group: Group) -> float | None:
     return float(group["lr"]) if getattr(group["lr"], "is_cpu", True) else None
 
 
+def _settings(group: Group) -> dict[str, float]:
+    found = {"weight_decay": group.get("weight_decay"), "momentum": stored_momentum(group)}
+    return {name: value for name, value in found.items() if isinstance(value, float | int)}
+
+
 def _typed(value: float) -> bool:
     """Whether it or its inverse has few digits, as a number that a person wrote has."""
     return value > 0 and any(
@@ -81,6 +87,7 @@ class GroupWriter:
         # By a group's position: the role and the base rate that it follows, and its share.
         self.followers: dict[int, tuple[str | None, float, float]] = {}
         self.written: list[tuple[Group, float]] = []
+        self.left: list[tuple[Group, dict[str, float]]] = []  # the other settings, as written
         self.writes = 0
         self.momentum: float | None = None
         # The groups hold these very tensors, and one that is added must not get a steered value.
@@ -149,15 +156,25 @@ class GroupWriter:
 
     def write(self, controls: Controls, most: float = math.inf) -> list[float]:
         self.read_changes()
+        self.heed_changes()
         rates, self.writes = self.rates(controls, most), self.writes + 1
         self.written = list(zip(self.optimizer.param_groups, rates, strict=False))
         for (group, rate), base in zip(self.written, self.base_lrs, strict=False):
             group.setdefault("initial_lr", base)
             group["lr"] = _filled(group["lr"], rate, group)
-            if controls.weight_decay is not None and role_of(group) not in VECTOR_ROLES:
+            steered = controls.weight_decay is not None and role_of(group) not in VECTOR_ROLES
+            if steered and not is_fixed(group, "weight_decay"):
                 group["weight_decay"] = controls.weight_decay
         self.write_momentum(controls.momentum)
+        self.left = [(group, _settings(group)) for group in self.optimizer.param_groups]
         return rates
+
+    def heed_changes(self) -> None:
+        """A weight decay or a momentum that somebody else has set is theirs from then on."""
+        for group, (same, left) in zip(self.optimizer.param_groups, self.left, strict=False):
+            for name, value in _settings(group).items() if group is same else ():
+                if value != left.get(name, value) and not is_fixed(group, name):
+                    group["fixed"] = f"{group.get('fixed', '')} {name}".strip()
 
     def write_momentum(self, momentum: float | None) -> None:
         """None restores the optimizer's own. A group that came with another is left alone."""
@@ -173,7 +190,7 @@ class GroupWriter:
                 group["initial_momentum"] = own if same else given
         self.momentum = own if momentum is None else momentum
         for group in groups:
-            if group["initial_momentum"] != own:
+            if group["initial_momentum"] != own or is_fixed(group, "momentum"):
                 continue
             if "betas" in group:
                 first, *rest = group["betas"]
@@ -199,4 +216,4 @@ class GroupWriter:
     def load(self, state: dict[str, Any]) -> None:
         self.base_lrs, self.unit = list(state["base_lrs"]), state["unit"]
         self.built, self.followers = state["sampled_groups"], {**state.get("followers", {})}
-        self.written = []
+        self.written, self.left = [], []

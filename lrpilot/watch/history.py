@@ -1,5 +1,6 @@
 """What a scheduler did and why, as rows that pandas reads."""
 
+import math
 from typing import Any
 
 from lrpilot.control.controls import ROLES, Controls
@@ -21,10 +22,16 @@ def named_rates(writer: GroupWriter, controls: Controls, most: float) -> dict[st
     return named
 
 
-def rows(driver: EpisodeDriver, writer: GroupWriter) -> list[dict[str, Any]]:
+def rows(
+    driver: EpisodeDriver, writer: GroupWriter, validated: list[list[float]]
+) -> list[dict[str, Any]]:
     """One for each event. `lr_input` and the like are the rates of the step that follows it."""
-    result, most, validation = [], driver.first_plan[2], None
+    result, most, waiting = [], driver.first_plan[2], validated[::-1]
     for entry in driver.history:
+        validation = None
+        while waiting and waiting[-1][0] <= entry["step"]:
+            value = waiting.pop()[1]
+            validation = value if math.isfinite(value) else validation
         most, factors = entry.get("max_lr", most), entry.get("factors", {})
         controls = Controls(entry["lr"], tuple(factors.get(role, 1.0) for role in ROLES))
         guards = entry.get("guards", ["blow-up"] if entry["reason"] == "back-off" else [])
@@ -35,5 +42,4 @@ def rows(driver: EpisodeDriver, writer: GroupWriter) -> list[dict[str, Any]]:
             | {f"lr_{name}": rate for name, rate in named_rates(writer, controls, most).items()}
             | {key: entry[key] for key in _WHERE_RECORDED if key in entry}
         )
-        validation = entry.get("next_val_loss")
     return result

@@ -8,6 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from lrpilot.control.band import is_finite
 from lrpilot.control.controls import VECTOR_ROLES, Controls
 from lrpilot.control.driver import EpisodeDriver, replay
 from lrpilot.errors import UserError
@@ -42,10 +43,10 @@ def _draw_rates(
         panel.set(yscale="log", ylim=(lowest / 1.5, max(rates) * 1.5))
 
 
-def _draw_losses(panel: Any, events: list[dict[str, Any]]) -> None:
-    shown = []
-    for key, label in (("loss", "training"), ("val_loss", "validation")):
-        if points := [(row["step"], row[key]) for row in events if row[key] is not None]:
+def _draw_losses(panel: Any, events: list[dict[str, Any]], validated: list[list[float]]) -> None:
+    shown, training = [], [[row["step"], row["loss"]] for row in events]
+    for label, pairs in (("training", training), ("validation", validated)):
+        if points := [(step, loss) for step, loss in pairs if is_finite(loss)]:
             panel.plot(*zip(*points, strict=True), ".-", label=label)
             shown += [loss for _, loss in points]
     if shown and 0 < 10 * min(shown) < max(shown):
@@ -64,16 +65,19 @@ def _draw_guards(panel: Any, events: list[dict[str, Any]]) -> None:
 
 
 def plot(
-    driver: EpisodeDriver, writer: GroupWriter, path: str | os.PathLike | None = None
+    driver: EpisodeDriver,
+    writer: GroupWriter,
+    validated: list[list[float]],
+    path: str | os.PathLike | None = None,
 ) -> Figure:
     """The suffix of `path` is the file's format."""
     figure = _Picture(figsize=(9, 8), layout="constrained")
-    events, taken = rows(driver, writer), replay(driver)
+    events, taken = rows(driver, writer, validated), replay(driver)
     decays = [controls.weight_decay for controls in taken]
     heights = (4, 1.3, *[1.3] * any(decays), 3, 1.3)
     panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     if last := [loss for loss in driver.losses if math.isfinite(loss)]:  # no decision ended it
-        events.append({"step": len(taken), "loss": fmean(last), "val_loss": None, "guards": ""})
+        events.append({"step": len(taken), "loss": fmean(last), "guards": ""})
     momenta = [controls.momentum for controls in taken]
     _draw_rates(panels[0], driver, writer, taken)
     if any(momenta):
@@ -81,7 +85,7 @@ def plot(
     if any(decays):
         panels[2].plot(decays, color="black")
         panels[2].set_ylim(0, 1.15 * max(filter(None, decays)))
-    _draw_losses(panels[-2], events)
+    _draw_losses(panels[-2], events, validated)
     _draw_guards(panels[-1], events)
     if_empty = {
         "learning rate": "No step has been taken",

@@ -3,9 +3,10 @@
 import itertools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
@@ -37,9 +38,10 @@ SEQUENTIAL = (
     "and decay, so use it alone. To resume, call load_state_dict."
 )
 OTHER_WRITER = (
-    "Something besides lrpilot sets the optimizer's rate at every step: another scheduler, "
-    "ChainedScheduler or a warm-up in the loop. Remove it: lrpilot has its own warm-up and decay, "
-    "keeps the ratios between the groups' first rates, and takes max_lr."
+    "Something besides lrpilot sets the optimizer's rate: another scheduler, ChainedScheduler, or "
+    "a line in the loop. Remove it, since lrpilot has its own warm-up and decay. To cap the rate, "
+    "pass max_lr. To slow some weights down, give Pilot lr_scale={'backbone.*': 0.1}, or set the "
+    "groups' rates before you build PilotLR, which keeps their ratios."
 )
 RATE_IN_GRAPH = (
     "A CUDA graph would keep this step's rate for ever. Build the optimizer with "
@@ -59,8 +61,10 @@ _TELLING_VALUES = 5
 
 def check(name: str, value: Any, kind: tuple[Callable[[Any], bool], str]) -> None:
     """An optional argument."""
-    if value is not None and not kind[0](value):
-        raise UserError(f"{name} is {value!r}; it must be {kind[1]}.")
+    if value is not None and not (isinstance(value, numbers.Real | Tensor) and kind[0](value)):
+        by_name = name == "max_lr" and isinstance(value, Mapping)
+        cure = " For a factor on some weights' rate, give Pilot lr_scale=." * by_name
+        raise UserError(f"{name} is {value!r}; it must be {kind[1]}.{cure}")
 
 
 def checked_length(total_steps: Any, taken: int = 0) -> int | None:
@@ -119,7 +123,7 @@ class LoopCheck:
     def __init__(self) -> None:
         self.first_values: list[float] = []
         self.has_losses = False
-        self.calls = self.idle_calls = self.long_gaps = self.overwrites = 0
+        self.calls = self.idle_calls = self.long_gaps = 0
 
     def idles(self, steps: int) -> bool:
         """Whether many calls in a row have now followed no step."""
@@ -152,8 +156,3 @@ class LoopCheck:
                 f"The optimizer took {steps} steps for one call of PilotLR.step(), as if that were "
                 f"called once an epoch. {_EVERY_STEP}"
             )
-
-    def rates(self, overwritten: bool) -> None:
-        self.overwrites = self.overwrites + 1 if overwritten else 0
-        if self.overwrites > 2:
-            raise UserError(OTHER_WRITER)

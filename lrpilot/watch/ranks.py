@@ -99,13 +99,19 @@ class Ranks:
             dist.all_reduce(values, group=self.group)
         return values
 
-    def loss(self, loss: Tensor | None) -> Tensor | None:
-        """For `Losses.push`: the sum of the ranks' losses, and how many had one."""
-        if not self.active:
-            return loss
-        if loss is None:
-            return self.total(torch.zeros(2, dtype=torch.float32, device=self._device))
-        return self.total(torch.stack([loss, torch.ones_like(loss)]))
+    def gathered(self, value: Any) -> list[Any]:
+        """Each rank's value. Inside a join no rank can be waited for."""
+        if not self.active or ddp_join.current():
+            return [value]
+        values = [None] * dist.get_world_size(self.group)
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def from_rank(self, rank: int, value: Any) -> Any:
+        if self.active and not ddp_join.current():
+            dist.broadcast_object_list(box := [value], group=self.group, group_src=rank)
+            return box[0]
+        return value
 
     def news(self, has_gradient: bool, validations: list[float]) -> tuple[bool, list[float]]:
         """Whether any rank has a gradient, and the mean validation losses of those with some."""

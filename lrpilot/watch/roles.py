@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lrpilot.control.controls import ROLES, VECTOR_ROLES
 from lrpilot.errors import UserError, refuse
-from lrpilot.watch.call_order import parameters_in_use_order
+from lrpilot.watch.call_order import is_called, parameters_in_use_order
 from lrpilot.watch.ends import likely_heads, likely_stems
 from lrpilot.watch.example_run import Wiring, observed_wiring
 
@@ -81,9 +81,9 @@ def _corrected(read: Wiring, seen: Wiring) -> Wiring:
     )
 
 
-def _found_roles(model: nn.Module, example: Any) -> dict[int, str]:
+def _found_roles(model: nn.Module, example: Any, idle: set[int]) -> dict[int, str]:
     """By the tensor's id. Frozen layers count: an adapter or a thawed block keeps its depth."""
-    uses = list(parameters_in_use_order(model))
+    uses = [use for use in parameters_in_use_order(model) if id(use[2]) not in idle]
     if any(isinstance(tensor, nn.UninitializedParameter) for *_, tensor in uses):
         raise UserError("The model has lazy modules. Run one batch through it first.")
     kinds = {name: _kind(name, owner, tensor) for name, owner, tensor in uses}
@@ -106,26 +106,40 @@ def _found_roles(model: nn.Module, example: Any) -> dict[int, str]:
     }
 
 
-def _overruled(model: nn.Module, roles: Mapping[str, str]) -> dict[int, str]:
-    if not isinstance(roles, Mapping) or not all(isinstance(pattern, str) for pattern in roles):
-        raise UserError(f'roles is {roles!r}; it must be a dict such as {{"heads.*": "output"}}.')
+def matched(model: nn.Module, option: str, patterns: Any, example: str) -> dict[int, Any]:
+    """For an option that maps names of weights or modules to values: those, by the tensor's id."""
+    if not isinstance(patterns, Mapping) or not all(isinstance(key, str) for key in patterns):
+        raise UserError(f"{option} is {patterns!r}; it must be a dict such as {example}.")
     tensors = dict(model.named_parameters(remove_duplicate=False))
     names = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()} | tensors
-    chosen: dict[int, str] = {}
-    problems = []
-    for pattern, role in roles.items():
+    chosen, problems = {}, []
+    for pattern, value in patterns.items():
         matches = fnmatch.filter(names, pattern) or fnmatch.filter(names, f"{pattern}.*")
-        chosen |= {id(names[name]): role for name in matches}
-        if role not in ROLES:
-            problems.append(f"roles gives {pattern!r} the role {role!r}. Use {', '.join(ROLES)}.")
+        chosen |= {id(names[name]): value for name in matches}
+        if option == "roles" and value not in ROLES:
+            problems.append(f"roles gives {pattern!r} the role {value!r}. Use {', '.join(ROLES)}.")
         if not matches:
             nearest = ", ".join(difflib.get_close_matches(pattern, tensors, cutoff=0))
             problems.append(
-                f"The pattern {pattern!r} in roles matches no weight. Use a name from "
+                f"The pattern {pattern!r} in {option} matches no weight. Use a name from "
                 f"model.named_parameters(), with * for any text. The nearest are {nearest}."
             )
     refuse(problems)
     return chosen
+
+
+def _idle_networks(model: nn.Module) -> set[int]:
+    """The weights of frozen networks that are held beside the one that learns, as a teacher is."""
+    trained = [part for part in model.children() if any(w.requires_grad for w in part.parameters())]
+    if not trained or isinstance(model, nn.Sequential):
+        return set()
+    frozen = [part for part in model.children() if part not in trained]
+    # A frozen backbone is part of the same network, and a teacher is a second one.
+    kinds = {type(part) for part in trained}
+    idle = [part for part in frozen if type(part) in kinds or not is_called(model, part)]
+    whole = [part for part in idle if sum(w.dim() > 1 for w in part.parameters()) > 1]
+    inner = _idle_networks(trained[0]) if len(trained) == 1 else set()
+    return inner | {id(w) for part in whole for w in part.parameters()}
 
 
 def roles_by_name(
@@ -133,17 +147,24 @@ def roles_by_name(
     example: Any = None,
     roles: Mapping[str, str] | None = None,
     frozen: bool = False,
+    apart: bool = False,
 ) -> dict[str, str]:
-    """For each weight that learns, or is `frozen`, role by role. See `param_groups`."""
+    """For each weight that learns, or is `frozen`, role by role. See `param_groups`.
+
+    With `apart`, a frozen network beside the one that learns does not count for depth.
+    """
     if not isinstance(model, nn.Module):
         raise UserError(f"param_groups takes the model itself, not a {type(model).__name__}.")
-    chosen = {} if roles is None else _overruled(model, roles)
+    chosen = {} if roles is None else matched(model, "roles", roles, '{"heads.*": "output"}')
     names = {
         id(tensor): name
         for name, tensor in model.named_parameters()
         if tensor.requires_grad or (frozen and tensor.is_floating_point())
     }
-    found = _found_roles(model, example) | chosen
+    found = _found_roles(model, example, set())
+    if apart and (idle := _idle_networks(model)):
+        found |= _found_roles(model, example, idle)
+    found |= chosen
     pairs = [(names[key], role) for key, role in found.items() if key in names]
     return dict(sorted(pairs, key=lambda pair: ROLES.index(pair[1])))
 

@@ -1,5 +1,6 @@
 """Watches an optimizer from outside: counts its real steps, and samples the one asked for."""
 
+import copy
 import math
 import warnings
 import weakref
@@ -13,12 +14,16 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lrpilot.control.band import Limits
 from lrpilot.control.rules import Reading
 from lrpilot.errors import UserError
+from lrpilot.optim import origin
 from lrpilot.optim.shards import is_sharded, local_part
+from lrpilot.optim.user_clipping import ClippingMeter
 from lrpilot.optim.whitened_adamw import WhitenedAdamW
 from lrpilot.watch import compiled, misuse
 from lrpilot.watch.groups import GroupWriter, rate_on_host
+from lrpilot.watch.meter import SampledSteps, shorten_sgd
 from lrpilot.watch.nesting import innermost
 from lrpilot.watch.probe import Probe
 from lrpilot.watch.sampled import SampledWeights
@@ -30,7 +35,7 @@ _UNHEARD_STEPS = 50
 
 
 class Sensor:
-    def __init__(self, optimizer: Optimizer, groups: int = 0) -> None:
+    def __init__(self, optimizer: Optimizer, is_sgd: bool) -> None:
         """It samples the present groups: later ones would change what the features mean."""
         self.optimizer = innermost(optimizer)
         self.groups, self.writer = len(self.optimizer.param_groups), GroupWriter(self.optimizer)
@@ -38,6 +43,14 @@ class Sensor:
         self.calls: Counter[int] = Counter()
         self.key = self.depth = self.carried = self.due = 0
         self.completed = self.sampling = self.searching = self.has_gradient = self.heard = False
+        self.deciding = False
+        self.own = self.optimizer if isinstance(self.optimizer, WhitenedAdamW) else None
+        self.is_sgd, self.limits, self.momentum = is_sgd, Limits(), 0.0
+        self.clipping_meter = self.own.clipping_meter if self.own else ClippingMeter(self.optimizer)
+        self.estimates = SampledSteps()
+        self.pretrained: bool | None = None  # known before the first step
+        self.sgd_drop: Tensor | None = None
+        self.clipped: Tensor | None = None
         self.before: Tensor | None = None
         self.after: Tensor | None = None
         self.gradients: Tensor | None = None
@@ -125,10 +138,16 @@ class Sensor:
         self.depth += 1  # a subclass's step may call its parent's, which has hooks too
         if self.depth == 1:
             self.key = id(next(self._tensors(), None))
-            self.sampling = self.carried + self.calls[self.key] + 1 == self.due
-            if self.sampling and self.steps < self.due:
+            number = self.carried + self.calls[self.key] + 1
+            self.deciding = number == self.due
+            self.sampling = self.deciding or not self.own
+            if self.sampling and self.steps < number:
                 self.before, self.gradients = self._follow().probe.weights(), None
-                self.has_gradient = False
+                self.has_gradient, self.sgd_drop, self.clipped = False, None, None
+            if self.deciding and self.own and not self._is_at_rest():
+                self.own.find_constraints()
+            if self.pretrained is None and not self.own and not self._is_at_rest():
+                self.pretrained = origin.looks_trained(origin.learning(self.optimizer.param_groups))
         if not self.sampling:
             return None
         # Before the step, since some optimizers overwrite them. A closure has yet to make them.
@@ -137,12 +156,40 @@ class Sensor:
             return args, kwargs | {"closure": self._then_read_gradients(closure)}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._then_read_gradients(args[1]), *args[2:]), kwargs
+        self._measure_gradients()
         return None
+
+    @torch.no_grad()
+    def _measure_gradients(self) -> None:
+        if self.own or self.depth > 1:
+            return
+        if self.clipped is None and self.sgd_drop is None:
+            self.clipped = self.clipping_meter.take()
+        drop = shorten_sgd(self.optimizer, self.limits, self.momentum) if self.is_sgd else None
+        if drop is not None:
+            self.sgd_drop = drop if self.sgd_drop is None else self.sgd_drop + drop
+
+    def measures(self) -> tuple[Tensor | None, Tensor | None]:
+        """Once for the last step: its drop with its slope, and the loop's clipping."""
+        if self.own:
+            return self.own.measured, self.own.clipped
+        if not self.has_sample:
+            return None, None
+        if self.gradients is None:  # of a replayed graph
+            self.clipped = self.clipping_meter.take()
+        sampled = self.sampled or self._follow()
+        products = self.estimates.products(*self._sample_on_device())
+        products = join_shards(products[..., None], sampled.probe.tensors)[..., 0]
+        step = self.estimates.whole(products, sampled.plan.weights_per_sample)
+        if self.sgd_drop is not None:
+            step[0] = self.sgd_drop
+        return step, self.clipped
 
     def _then_read_gradients(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
             self._read_gradients()
+            self._measure_gradients()
             return loss
 
         return wrapped
@@ -159,7 +206,7 @@ class Sensor:
         for row, tensor in enumerate(self.probe.tensors):
             if id(tensor) in signs:
                 self.gradients[row] = rows[row] * signs[id(tensor)]
-        if self.searching and not self.has_gradient:
+        if self.searching and (self.deciding or not self.depth) and not self.has_gradient:
             self.has_gradient = any(_is_nonzero(tensor.grad) for tensor in self._tensors())
 
     def _stepped(self) -> None:
@@ -183,9 +230,12 @@ class Sensor:
     def _skipped(self) -> bool:
         """A GPU is asked only where a decision is about to wait for it anyway."""
         overflow = getattr(self.optimizer, "found_inf", None)
-        if torch.is_tensor(overflow) and (self.sampling or overflow.is_cpu) and bool(overflow):
+        if torch.is_tensor(overflow) and (self.deciding or overflow.is_cpu) and bool(overflow):
             return True
-        # torch.distributed.checkpoint makes an optimizer's state by a step at a rate of 0.
+        return self._is_at_rest()
+
+    def _is_at_rest(self) -> bool:
+        """torch.distributed.checkpoint makes an optimizer's state by a step at a rate of 0."""
         return all(rate_on_host(group) == 0 for group in self.optimizer.param_groups)
 
     @property
@@ -219,7 +269,7 @@ class Sensor:
         self.rate = self.optimizer.param_groups[0]["lr"]
         if not self.steps:
             self.after = self.gradients = None
-            may_be_replayed = torch.is_tensor(self.rate) and armed == 1  # so no hook may run
+            may_be_replayed = torch.is_tensor(self.rate) and (armed == 1 or self.may_replay)
             self.before = self._follow().probe.weights() if may_be_replayed else None
 
     @property
@@ -232,19 +282,24 @@ class Sensor:
         stale = all(tensor.grad is None or tensor.grad is eager for tensor, eager in pairs)
         return self.graph_gradients if self.eager_gradients and stale else None
 
-    def sample(self) -> np.ndarray:
-        """See `Reading.sample`. This waits for the device, and for the other shards' ranks."""
+    def _sample_on_device(self) -> list[Tensor]:
         if self.gradients is None:
             self.has_gradient = False
             self._read_gradients(self._replayed_gradients())
         assert self.gradients is not None
         after = self.probe.weights() if self.after is None else self.after
         before = after if self.before is None else self.before
-        sample = torch.stack([part.to(after.device) for part in (before, after, self.gradients)])
+        return [part.to(after.device) for part in (before, after, self.gradients)]
+
+    def sample(self) -> np.ndarray:
+        """See `Reading.sample`. This waits for the device, and for the other shards' ranks."""
+        sample = torch.stack(self._sample_on_device())
         return join_shards(sample, self.probe.tensors).cpu().numpy()
 
     def reading(self) -> Reading:
-        return (self.sampled or self._follow()).plan.reading(self.sample())
+        reading = (self.sampled or self._follow()).plan.reading(self.sample())
+        reading.pretrained = self.own.pretrained if self.own else bool(self.pretrained)
+        return reading
 
     def output_weight(self) -> np.ndarray:
         """Of a sharded layer, this rank's part."""
@@ -260,6 +315,11 @@ class Sensor:
             "unannounced_steps": self.steps,
             "unannounced_sample": [None if part is None else part.cpu() for part in step],
             "has_gradient": self.has_gradient,
+            "pretrained": self.pretrained,
+            "step_measures": [
+                None if part is None else part.to("cpu", copy=True)
+                for part in (self.estimates.average, self.sgd_drop, self.clipped)
+            ],
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -273,8 +333,11 @@ class Sensor:
             self._follow().probe.weights()
         self.before, self.after, self.gradients = state.get("unannounced_sample", [None] * 3)
         self.has_gradient = state.get("has_gradient", False)
+        self.pretrained = state.get("pretrained", False if state["last_epoch"] else None)
+        parts = copy.deepcopy(state.get("step_measures", [None] * 3))
+        self.estimates.average, self.sgd_drop, self.clipped = parts
         if self.sampled and any(map(is_sharded, self.sampled.probe.tensors)):
-            self.before = None  # it was one rank's part, so the next step is sampled instead
+            self.before = self.estimates.average = None  # they were one rank's part
 
 
 def _is_nonzero(gradient: Tensor | None) -> bool:

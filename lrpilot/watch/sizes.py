@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
-from lrpilot.optim.origin import looks_trained, typical_size
+from lrpilot.optim.origin import learning, looks_trained, typical_size
 from lrpilot.optim.shards import whole
 from lrpilot.optim.whitened_adamw import WhitenedAdamW
 from lrpilot.watch.groups import role_of
@@ -35,7 +35,7 @@ def gain_boost(optimizer: Optimizer) -> float:
 def decay_unit(optimizer: Optimizer) -> float | None:
     """None for pretrained weights under AdamW, whose decay toward zero would erase them."""
     inner = innermost(optimizer)
-    weights = [weight for group in inner.param_groups for weight in group["params"]]
+    weights = learning(inner.param_groups)
     if isinstance(inner, WhitenedAdamW):
         return inner.decay_unit()
     name = type(algorithm_of(inner)).__name__

@@ -6,6 +6,7 @@ import math
 from torch.optim import Optimizer
 
 from lrpilot.control.driver import EpisodeDriver
+from lrpilot.optim.moments import is_fixed
 from lrpilot.watch.groups import GroupWriter, role_of
 from lrpilot.watch.nesting import algorithm_of
 from lrpilot.watch.traits import momentum_of
@@ -45,16 +46,21 @@ def status(driver: EpisodeDriver, writer: GroupWriter, controller: str) -> str:
         rates[name] = max(rate, rates.get(name, 0.0))
     by_group = ", ".join(f"{name} {rate:.3g}" for name, rate in rates.items())
     events = collections.Counter(entry["reason"] for entry in driver.history)
+    fired = collections.Counter(name for row in driver.history for name in row.get("guards", ()))
     length = "an open-ended run" if rule.timetable.open_ended else f"{rule.total_steps:,}"
     steered = "left alone" if driver.controls().momentum is None else "steered"
     decay = driver.controls().weight_decay
+    own = dict.fromkeys(g["weight_decay"] for g in groups if is_fixed(g, "weight_decay"))
+    steers = any(not is_fixed(group, "weight_decay") for group in groups)
+    decays = [f"{decay or 0:.3g}"] * steers + [f"{value:g} as given" for value in own]
     lines = [
         f"step {driver.step:,} of {length}",
         f"controller: {controller}",
         f"level: {rule.level:.3g}" + (f", max_lr {rule.max_lr:g}" * math.isfinite(rule.max_lr)),
         f"rates: {by_group}",
         f"momentum: {momentum_of(groups[0]):.3g}, {steered}",
-        *([] if decay is None else [f"weight decay: {decay:.3g}"]),
+        *([] if decay is None else [f"weight decay: {', '.join(decays)}"]),
+        "guards: " + (", ".join(f"{name} x{count}" for name, count in fired.items()) or "none"),
         "history: " + ", ".join(f"{reason} x{count}" for reason, count in events.items()),
     ]
     return "\n  ".join(lines) + "\n"

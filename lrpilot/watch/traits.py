@@ -26,6 +26,7 @@ class Traits(NamedTuple):
     sums_momentum: bool  # its step grows as 1 / (1 - momentum)
     has_momentum: bool = True  # its first beta is one, and not the memory of a gradient's size
     plain_steps: int = 0  # that an adaptive one first takes as SGD does
+    is_sgd: bool = False  # its step is the rate times the gradient, so it is known beforehand
 
 
 def stored_momentum(group: Group) -> Tensor | float | None:
@@ -79,14 +80,15 @@ def _measure(kind: type, settings: Group, sparse: bool) -> Traits:
     adaptive = exponent < 0.65  # SGD has 1, Adadelta 0.8, and Adam with an eps of 1e-3 has 0.5
     # Prodigy and its kin multiply the rate by an estimate of their own, which starts near 1e-6.
     follows = size(rate=_RATE / 10) < 0.9 * usual and not (adaptive and usual < 2e-5 * _RATE)
+    is_sgd = exponent > 0.95
     if not momentum_of(settings):
-        return Traits(adaptive, follows, False)
+        return Traits(adaptive, follows, False, is_sgd=is_sgd)
     low, high, usual_momentum = (_with_momentum(settings, value) for value in (0.1, 0.55, 0.9))
     # A momentum carries the weights on when the gradient turns round and is faint.
     path = _path(kind, usual_momentum, sparse, [_GRADIENT] * _STEPS + [-_GRADIENT / 100], _RATE)
     carried = float((path[-1] - path[-2]).mean() * (path[-2] - path[-3]).mean()) >= 0
     plain_steps = _RADAM_STEPS if adaptive and issubclass(kind, torch.optim.RAdam) else 0
-    return Traits(adaptive, follows, size(high) > 1.5 * size(low), carried, plain_steps)
+    return Traits(adaptive, follows, size(high) > 1.5 * size(low), carried, plain_steps, is_sgd)
 
 
 def traits_of(optimizer: Optimizer) -> Traits:
@@ -116,4 +118,10 @@ def traits_of(optimizer: Optimizer) -> Traits:
     packed = "betas" in settings and "betas" not in named and "momentum" in named
     keys = named if packed else set(settings)
     like_sgd = "momentum" in keys and not {"betas", "eps", "ns_steps"} & keys
-    return Traits(not like_sgd, True, like_sgd, like_sgd or not packed)
+    return Traits(not like_sgd, True, like_sgd, like_sgd or not packed, is_sgd=like_sgd)
+
+
+def first_momentum(optimizer: Optimizer, traits: Traits) -> float:
+    group = optimizer.param_groups[0]
+    momentum = group.get("initial_momentum") or momentum_of(group)
+    return momentum if traits.has_momentum and 0 < momentum < 1 else 0.0

@@ -1,0 +1,153 @@
+"""Keeps the size of the optimizer's steps within a band.
+
+A step is judged by its *predicted drop*, `-(gradient . step) / loss`: the share of its own batch's
+loss that it would remove if the loss were linear. With momentum a gradient goes on acting, so the
+drop is divided by `1 - momentum`. It depends on no unit. Once a run has settled, a quarter of it is
+the share of the loss that the steps' own noise causes (Yaida 2018, arXiv 1810.00004).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lrpilot.control.rules import Reading
+
+STEP_MEMORY = 20  # steps in the moving average of the steps, and in those of this file
+PROBE = 1e-10  # on the level of SGD, until a gradient has shown the loss's unit
+SLACK = 1.5  # between decisions the level may be this far too high
+_MOST_DROP, _MOST_PRETRAINED_DROP, _MOST_SGD_DROP = 3.0, 0.8, 1.5  # at the schedule's peak
+_MOST_IN_ONE_STEP = 2.0  # times that
+_LEAST_DROP = 2.0  # over the root of the run's length
+_FIRST_DROP = 5e-5  # of SGD after its probe
+_LEAP = 10.0  # the most that a decision is raised by
+_MOST_UPDATE_RATIO = 0.5
+_SAFE_UPDATE_RATIO = 1e-4  # steps this short are never too long, whatever the loss's value
+_DOWNHILL = -0.3
+_FLAT_RATIO = 0.0
+_DEVIATIONS = 4.0
+_RELAX = 1
+ET = 0.8
+
+
+class Measure(NamedTuple):
+    """What one step showed. What was not measured is None."""
+
+    loss: float | None
+    drop: float | None = None  # at a rate of 1, and not yet divided by the loss
+    slope: float | None = None  # the gradient times the moving average of the steps before it
+    margin: float | None = None  # minus the gradient times the weights, in the last layer
+    clipping: float | None = None  # the loss's own gradient over the one that the optimizer saw
+
+
+class Limits(NamedTuple):
+    """On the next step, for an optimizer whose step is known before it is taken."""
+
+    drop: float = math.inf  # in the loss's unit, by the gradient that the optimizer sees
+    length: float = math.inf  # the norm of SGD's step
+
+
+def is_finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+@dataclass
+class Band:
+    """Its fields are moving averages over the steps, unless a comment says otherwise."""
+
+    adaptive: bool = True
+    probing: bool = False  # see PROBE
+    pretrained: bool = False  # such weights have something to lose
+    steps: int = 0
+    loss: float = 0.0
+    drop: float = 0.0
+    clipping: float = 1.0
+    slope: float = 0.0
+    slope_size: float = 0.0
+    margin: float = 0.0
+    deviation: float = 0.0  # of the loss from its average
+    highest_loss: float = -math.inf  # of `loss`
+    fallen: float = 0.0  # the whole run's fall of the loss, as the slopes show it
+    gained: float = 0.0  # the most that it has been
+    negative: bool = False  # whether a loss has been
+    sensitivity: float = 0.0  # the sum of |gradient * weight|, at the last decision
+    weight_norm: float = 0.0  # likewise; 0 where it does not bound the step
+    moves: bool = True  # whether rounding left anything of the last decision's step
+
+    def update(self, measure: Measure) -> None:
+        loss, drop, slope, margin, clipping = measure
+        if not (is_finite(drop) and is_finite(slope) and is_finite(loss or 0.0)):
+            return
+        assert drop is not None
+        assert slope is not None
+        self.steps += 1
+        share = max(1 / STEP_MEMORY, min(1.0, 3 / (self.steps + 2)))
+        clipping = clipping or self.clipping
+        self.clipping += share * (clipping - self.clipping)
+        self.drop += share * (abs(drop) * clipping - self.drop)
+        self.slope += share * (slope * clipping - self.slope)
+        self.slope_size += share * (abs(slope) * clipping - self.slope_size)
+        self.margin += share * ((margin or 0.0) * clipping - self.margin)
+        self.fallen -= slope * clipping
+        self.gained = max(self.gained, self.fallen)
+        if loss is not None:
+            self.loss += share * (loss - self.loss)
+            self.deviation += share * (abs(loss - self.loss) - self.deviation)
+            self.highest_loss = max(self.highest_loss, self.loss)
+            self.negative |= loss < 0
+
+    def read(self, reading: Reading, start: np.ndarray | None) -> None:
+        """At a decision. `start` is the first sample of the weights."""
+        weights, after, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
+        self.pretrained |= reading.pretrained
+        self.sensitivity = self.clipping * reading.whole(np.abs(gradient * after))
+        self.moves = bool((after != weights).any() or not gradient.any())
+        # The loss of one layer is convex, so its drop says all. Several may grow ever faster.
+        compounds = len(weights) > 1 and (weights if start is None else start).any()
+        self.weight_norm = math.sqrt(reading.whole(np.square(after))) if compounds else 0.0
+
+    @property
+    def loss_scale(self) -> float:
+        """How much loss there is to remove. It is 0 until something is known of that.
+
+        That is the loss itself, as long as zero may be its minimum. A loss that has been negative,
+        or that has fallen further than it was high, is judged by what the run has gained.
+        """
+        zero_is_least = not self.negative and self.gained < 2 * self.highest_loss
+        spread = max(self.highest_loss - self.loss, self.gained, _DEVIATIONS * self.deviation)
+        scale = self.loss if zero_is_least else spread
+        return max(scale, _SAFE_UPDATE_RATIO * self.sensitivity)
+
+    @property
+    def most_drop(self) -> float:
+        if self.pretrained:
+            return min(_MOST_DROP, _MOST_PRETRAINED_DROP * (max(1.0, self.highest_loss / (self.loss_scale or math.inf)) if _RELAX and not self.negative else 1))
+        return _MOST_DROP if self.adaptive else _MOST_SGD_DROP
+
+    def _level_for(self, drop: float) -> float:
+        return drop * self.loss_scale / self.drop if self.drop and self.loss_scale else math.inf
+
+    def highest_level(self) -> float:
+        return self._level_for(self.most_drop)
+
+    def lowest_level(self, level: float, steps: int, ratio: float) -> float:
+        """For a run of this length. Short steps are too short only while they lead downhill."""
+        if not self.moves:
+            return _LEAP**2 * level
+        wanted = min(self._level_for(_LEAST_DROP / math.sqrt(steps)), _LEAP * level)
+        if self.slope < _DOWNHILL * self.slope_size:
+            return wanted * -self.slope / self.slope_size
+        return min(wanted, level * _FLAT_RATIO / ratio) if ratio and not self.pretrained else 0.0
+
+    def limits(self) -> Limits:
+        drop = _MOST_IN_ONE_STEP * self.most_drop * self.loss_scale / self.clipping
+        return Limits(drop or math.inf, _MOST_UPDATE_RATIO * self.weight_norm or math.inf)
+
+    def first_level(self, reading: Reading) -> float:
+        """Of SGD, from the gradient of its probe."""
+        weights, _, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
+        pull, size = (reading.whole(np.square(part)) for part in (gradient, weights))
+        by_loss = _FIRST_DROP * self.loss_scale / (self.clipping * pull) if pull else 0.0
+        by_weights = 0.1 * _SAFE_UPDATE_RATIO * math.sqrt(size / pull) if pull else 0.0
+        return min(filter(None, (by_loss, by_weights)), default=0.0)
