@@ -17,7 +17,7 @@ from lrpilot.control.rules import Reading
 STEP_MEMORY = 20  # steps in the moving average of the steps, and in those of this file
 PROBE = 1e-10  # on the level of SGD, until a gradient has shown the loss's unit
 SLACK = 1.5  # between decisions the level may be this far too high
-_MOST_DROP, _MOST_PRETRAINED_DROP, _MOST_SGD_DROP = 3.0, 0.8, 1.5  # at the schedule's peak
+_MOST_DROP, _MOST_PRETRAINED_DROP, _MOST_SGD_DROP = 3.0, 0.8, 2.0  # at the schedule's peak
 _MOST_IN_ONE_STEP = 2.0  # times that
 _LEAST_DROP = 2.0  # over the root of the run's length
 _FIRST_DROP = 5e-5  # of SGD after its probe
@@ -27,8 +27,8 @@ _SAFE_UPDATE_RATIO = 1e-4  # steps this short are never too long, whatever the l
 _DOWNHILL = -0.3
 _FLAT_RATIO = 0.0
 _DEVIATIONS = 4.0
-_RELAX = 1
-ET = 0.8
+SG = 1.5
+EX, UP, TH, MAXM = 99, 0.2, 0.6, 30.0
 
 
 class Measure(NamedTuple):
@@ -37,7 +37,6 @@ class Measure(NamedTuple):
     loss: float | None
     drop: float | None = None  # at a rate of 1, and not yet divided by the loss
     slope: float | None = None  # the gradient times the moving average of the steps before it
-    margin: float | None = None  # minus the gradient times the weights, in the last layer
     clipping: float | None = None  # the loss's own gradient over the one that the optimizer saw
 
 
@@ -65,7 +64,7 @@ class Band:
     clipping: float = 1.0
     slope: float = 0.0
     slope_size: float = 0.0
-    margin: float = 0.0
+    room: float = 1.0
     deviation: float = 0.0  # of the loss from its average
     highest_loss: float = -math.inf  # of `loss`
     fallen: float = 0.0  # the whole run's fall of the loss, as the slopes show it
@@ -76,7 +75,7 @@ class Band:
     moves: bool = True  # whether rounding left anything of the last decision's step
 
     def update(self, measure: Measure) -> None:
-        loss, drop, slope, margin, clipping = measure
+        loss, drop, slope, clipping = measure
         if not (is_finite(drop) and is_finite(slope) and is_finite(loss or 0.0)):
             return
         assert drop is not None
@@ -88,7 +87,6 @@ class Band:
         self.drop += share * (abs(drop) * clipping - self.drop)
         self.slope += share * (slope * clipping - self.slope)
         self.slope_size += share * (abs(slope) * clipping - self.slope_size)
-        self.margin += share * ((margin or 0.0) * clipping - self.margin)
         self.fallen -= slope * clipping
         self.gained = max(self.gained, self.fallen)
         if loss is not None:
@@ -96,6 +94,8 @@ class Band:
             self.deviation += share * (abs(loss - self.loss) - self.deviation)
             self.highest_loss = max(self.highest_loss, self.loss)
             self.negative |= loss < 0
+        uphill = max(self.slope / (self.slope_size or 1), min(1, TH * 20 * self.slope / (self.loss_scale or math.inf) / EX))
+        self.room = min(MAXM, max(1.0, self.room * math.exp(UP * (TH - uphill))))
 
     def read(self, reading: Reading, start: np.ndarray | None) -> None:
         """At a decision. `start` is the first sample of the weights."""
@@ -121,9 +121,8 @@ class Band:
 
     @property
     def most_drop(self) -> float:
-        if self.pretrained:
-            return min(_MOST_DROP, _MOST_PRETRAINED_DROP * (max(1.0, self.highest_loss / (self.loss_scale or math.inf)) if _RELAX and not self.negative else 1))
-        return _MOST_DROP if self.adaptive else _MOST_SGD_DROP
+        usual = _MOST_PRETRAINED_DROP if self.pretrained else _MOST_DROP
+        return usual * self.room if self.adaptive else min(usual * self.room, _MOST_SGD_DROP)
 
     def _level_for(self, drop: float) -> float:
         return drop * self.loss_scale / self.drop if self.drop and self.loss_scale else math.inf
@@ -141,7 +140,7 @@ class Band:
         return min(wanted, level * _FLAT_RATIO / ratio) if ratio and not self.pretrained else 0.0
 
     def limits(self) -> Limits:
-        drop = _MOST_IN_ONE_STEP * self.most_drop * self.loss_scale / self.clipping
+        drop = (_MOST_IN_ONE_STEP if self.adaptive else SG) * self.most_drop * self.loss_scale / self.clipping
         return Limits(drop or math.inf, _MOST_UPDATE_RATIO * self.weight_norm or math.inf)
 
     def first_level(self, reading: Reading) -> float:

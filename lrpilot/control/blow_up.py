@@ -25,7 +25,7 @@ class BlowUpAlarm:
 
     def rings(self, measure: Measure) -> bool:
         """A slope that is not measured blames the steps. An infinite one is proof by itself."""
-        loss, _, slope, _, clipping = measure
+        loss, _, slope, clipping = measure
         if loss is None:
             return False
         self.not_finite = 0 if math.isfinite(loss) else self.not_finite + 1

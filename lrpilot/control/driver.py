@@ -44,7 +44,7 @@ class EpisodeDriver:
         self.history: list[dict[str, Any]] = []
         self.validations: list[float] = []
         self.first_plan: list[Any] = [rule.total_steps, rule.timetable.open_ended, rule.max_lr]
-        self.memorised, self.ease = 0.0, 1.0
+        self.memorised = 0.0  # see `_overfitting`
         self.not_finite = 0  # losses in the whole run
 
     def observe(self, reading: Reading) -> np.ndarray:
@@ -66,7 +66,7 @@ class EpisodeDriver:
                 guards.append("worsening validation")
         if isinstance(rule, AllControlsRule):
             action, factor = self._guarded(rule, action, guards)
-            *action, factor, rule.overfitting = agree([*action, factor, self._overfitting(rule) * self.ease])
+            *action, factor, rule.overfitting = agree([*action, factor, self._overfitting(rule)])
             rule.rescale(factor)
         else:
             action = agree(action)
@@ -91,7 +91,7 @@ class EpisodeDriver:
         reach = rule.weights.reach(rule.level)
         ceilings = {
             "long step": self.band.highest_level(),
-            "step bound": offset * rule.level * max(1.0, MOST_REACH / reach) if reach else math.inf,
+            "step bound": offset * rule.level * max(1.0, MOST_REACH / reach) if reach and self.band.weight_norm else math.inf,
             "overfitting": offset * self.brake.ceiling if self.brake else math.inf,
         }
         level, cause = wanted, ""
@@ -105,6 +105,8 @@ class EpisodeDriver:
             if ceiling < level:
                 level, cause = ceiling, name
         guards += [cause] * bool(cause)
+        if level > offset * rule.bounds[1] and cause == "short step":
+            return rule.moved(action, 1.0)[0], level / wanted
         return rule.moved(action, level / wanted)
 
     def _overfitting(self, rule: AllControlsRule) -> float:
@@ -112,13 +114,10 @@ class EpisodeDriver:
 
         A step lowers the loss of its own batch by its drop, and that shows when the batch returns.
         """
-        from lrpilot.control import band as B
-        if self.band.margin > B.ET * self.band.loss_scale and rule.overfitting:
-            self.ease *= 0.5
-        else:
-            self.ease = min(1.0, self.ease * 1.25)
         repeats = rule.steps_per_epoch and self.step >= rule.steps_per_epoch
-        return min(1.0, self.memorised) if repeats else 0.0
+        if self.brake is not None and self.brake.brakes:
+            return 1.0
+        return min(1.0, self.memorised) * (1 - 1 / max(1, rule.steps_per_epoch)) if repeats else 0.0
 
     def observe_validation(self, loss: float) -> None:
         earlier = [value for value in self.validations if math.isfinite(value)]

@@ -59,7 +59,7 @@ def _measured(state: Stored) -> Stored:
     return state | {
         "format": 5,
         "band": band if state["rule"]["kind"] == "all" else None,
-        "queued_rows": [[loss, 1, *[0] * 6] for loss in state.get("queued_losses", [])],
+        "queued_rows": [[loss, 1, *[0] * 5] for loss in state.get("queued_losses", [])],
         "validated": [[*pair] for pair in zip(ends, values, strict=False) if pair[1] is not None],
     }
 

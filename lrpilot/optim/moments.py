@@ -10,9 +10,10 @@ from lrpilot.control.controls import VECTOR_ROLES
 from lrpilot.errors import UserError
 from lrpilot.optim.shards import local_part
 
-KIND, SAT = 2, 1.0
 Group = dict[str, Any]
 State = dict[str, Any]
+
+_MOST_DECAY = 0.5  # of a matrix's mean step
 
 
 def is_matrix(group: Group, weight: Tensor) -> bool:
@@ -85,15 +86,9 @@ def adam_steps(
 def add_decay(step: Tensor, weight: Tensor, state: State, shrink: float) -> None:
     """Pilot's own decay, toward the start of a pretrained weight and otherwise toward zero.
 
-    It acts only where the step already leads that way, and at most doubles it. So it shrinks what
-    the gradient's noise leaves in doubt, and cannot hold a weight against a steady gradient.
+    It moves no weight by more than half of a typical step. So it shrinks what the gradient's noise
+    leaves in doubt, and cannot hold a weight against a steady gradient.
     """
     pull = (local_part(state["start"]) - weight if "start" in state else -weight).mul_(shrink)
-    if KIND == 1:
-        step.add_(pull.mul_(min(1, .2/shrink)))
-        return
-    if KIND == 2:
-        m = step.abs().mean()*SAT
-        step.add_(pull.clamp(-m, m))
-        return
-    step.add_((SAT*step).clamp(pull.clamp(max=0), pull.clamp(min=0)))
+    most = _MOST_DECAY * step.abs().mean()
+    step.add_(pull.clamp_(-most, most))

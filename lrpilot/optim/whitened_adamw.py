@@ -193,11 +193,6 @@ class WhitenedAdamW(Optimizer):
         free = {i: steps[i] * (local_part(w) != 0) for i, _, w in learning if i in run.constrained}
         free = steps | free
         slopes = [_dot(free[i], local_part(self.state[w]["average"])) for i, _, w in learning]
-        last = [e.group for e in learning if moments.is_matrix(e.group, e.weight)][-1:]
-        margins = [
-            -_dot(free[i], local_part(w)) if last and own is last[0] else torch.zeros_like(slope)
-            for (i, own, w), slope in zip(learning, slopes, strict=True)
-        ]
         drops = {}
         for group in self.param_groups:
             if not (members := [(i, w) for i, own, w in learning if own is group]):
@@ -214,7 +209,7 @@ class WhitenedAdamW(Optimizer):
                 if shrink and moments.is_matrix(group, w) and self._is_of_layer(w):
                     moments.add_decay(step, local_part(w), state, shrink)
                 steps[i].copy_(step)
-        rows = [torch.stack(pair) for pair in zip(drops.values(), slopes, margins, strict=True)]
+        rows = [torch.stack(pair) for pair in zip(drops.values(), slopes, strict=True)]
         self.measured = sum_over_shards(rows, [entry.weight for entry in learning])
         momentum = float(self.param_groups[0]["betas"][0])
         length = ((1 - momentum) * self.most_drop / self.measured[0].abs()).nan_to_num(1.0)

@@ -26,10 +26,10 @@ Guard = Callable[[list[Measure]], Mapping[int, Sequence[Controls]]]
 
 def measure_from(loss: float, rest: Sequence[float]) -> Measure:
     """`rest` is the drop, the slope and the clipping, with NaN for what was not measured."""
-    drop, slope, margin, clipping = rest
+    drop, slope, clipping = rest
     if math.isnan(drop) and math.isnan(clipping):
         return Measure(loss)
-    return Measure(loss, drop, slope, margin, clipping if 0 < clipping < math.inf else None)
+    return Measure(loss, drop, slope, clipping if 0 < clipping < math.inf else None)
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Window:
     """Still on the device. Row i is padded after its own number of losses."""
 
     losses: Tensor  # [n, steps]
-    measures: Tensor  # [n, steps, 4]: see `measure_from`
+    measures: Tensor  # [n, steps, 3]: see `measure_from`
     sample: Tensor  # [n, 3, layers, coordinates]: see Reading.sample
     validations: Tensor  # [n, steps that were asked for]: the validation loss after each
 
@@ -80,7 +80,7 @@ class Trainees(ABC):
         lengths = [len(row) for row in plans]
         longest, samples = max(lengths), dict[int, Tensor]()
         losses = torch.empty(longest, self.size, device=self.device)
-        measures = torch.full((longest, self.size, 4), math.nan, device=self.device)
+        measures = torch.full((longest, self.size, 3), math.nan, device=self.device)
         validations = torch.empty(len(validate_after), self.size, device=self.device)
         resting: list[tuple[Tensor, Tensor]] = []
         if self.limits and self.estimates.average is None:
@@ -114,15 +114,15 @@ class Trainees(ABC):
         return Window(losses.T, measures.transpose(0, 1), torch.stack(rows), validations.T)
 
     def _measure(self, out: Tensor, sample: list[Tensor], controls: Sequence[Controls]) -> None:
-        """Fills [n, 4], as `PilotLR` measures a step."""
+        """Fills [n, 3], as `PilotLR` measures a step."""
         if not self.pilot:
             products = self.estimates.products(*sample)
-            out[:, :3] = self.estimates.whole(products, self.plan.weights_per_sample)
+            out[:, :2] = self.estimates.whole(products, self.plan.weights_per_sample)
         if self.exact is not None:
             out[:, : self.exact.shape[1]] = self.exact
         units = [each.rate * (1 - self._momentum(each)) for each in controls]
         out[:, 0] /= torch.tensor(units, device="cpu").to(self.device, non_blocking=True)
-        out[:, 3] = 1.0 if self.clipped is None else self.clipped[0] / self.clipped[1]
+        out[:, 2] = 1.0 if self.clipped is None else self.clipped[0] / self.clipped[1]
 
     def _momentum(self, controls: Controls) -> float:
         return momentum_at(controls, self.task.traits.first_momentum)

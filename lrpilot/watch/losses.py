@@ -28,22 +28,22 @@ def row_of(loss: Tensor | None, step: Tensor | None, clipping: Tensor | None) ->
     """
     parts = [part for part in (step, clipping, loss) if part is not None]
     device = parts[0].device if parts else "cpu"
-    row = torch.zeros(8, dtype=torch.float32, device=device)
+    row = torch.zeros(7, dtype=torch.float32, device=device)
     if loss is not None:
         row[:1].copy_(loss, non_blocking=not row.is_cpu)
         row[1] = 1
     if step is not None:
-        row[2:5], row[5] = step, 1
+        row[2:4], row[4] = step, 1
     if clipping is not None:
-        row[6:].copy_(clipping, non_blocking=not row.is_cpu)
+        row[5:].copy_(clipping, non_blocking=not row.is_cpu)
     return row
 
 
 def measure_of(row: list[float]) -> Measure:
-    loss, losses, drop, slope, margin, steps, unclipped, clipped = row
+    loss, losses, drop, slope, steps, unclipped, clipped = row
     return Measure(
         loss / losses if losses else None,
-        *((drop / steps, slope / steps, margin / steps) if steps else (None,) * 3),
+        *((drop / steps, slope / steps) if steps else (None, None)),
         unclipped / clipped if 0 < unclipped < torch.inf and 0 < clipped < torch.inf else None,
     )
 

@@ -57,7 +57,7 @@ class SampledSteps:
         if self.average is None or self.average.shape != step.shape:
             self.average, self._counts = torch.zeros_like(step), None
         self.average = self.average.to(step.device)
-        products = (torch.stack([-step, self.average, -before], dim=-3) * gradient.unsqueeze(-3)).sum(-1)
+        products = (torch.stack([-step, self.average], dim=-3) * gradient.unsqueeze(-3)).sum(-1)
         self.average.lerp_(step, 1 / STEP_MEMORY)
         return products
 
@@ -66,8 +66,7 @@ class SampledSteps:
         if self._counts is None or self._counts.device != products.device:
             self._counts = torch.tensor(weights_per_sample, dtype=torch.float32, device="cpu")
             self._counts = self._counts.to(products.device, non_blocking=True)
-        scaled = products[..., : len(self._counts)] * self._counts
-        return torch.cat([scaled[..., :2, :].sum(-1), scaled[..., 2:, -1]], dim=-1)
+        return (products[..., : len(self._counts)] * self._counts).sum(-1)
 
 
 def momentum_at(controls: Controls, own: float) -> float:
