@@ -36,6 +36,16 @@ if TYPE_CHECKING:
 _DECAY_SHARE = 0.25  # of the steps so far, which is a fifth of the whole run
 
 
+class _Uncounted:
+    """Accelerate adds to `_step_count`, and steps only while it is `<= total_steps`, even None."""
+
+    def __add__(self, _: int) -> "_Uncounted":
+        return self
+
+    def __le__(self, _: int | None) -> bool:
+        return True
+
+
 class PilotLR(LRScheduler):
     """Sets the rate by watching the run. Call `step(loss)` after every `optimizer.step()`.
 
@@ -105,7 +115,7 @@ class PilotLR(LRScheduler):
         self._controller = "the shipped one" if checkpoint is None else str(path)
         self._introduces = verbose
         self._warned: set[str] = set()
-        self._step_count = 0  # Accelerate's wrapper adds to it
+        self._step_count: Any = _Uncounted()
         self._decide()
         self._write_controls()
         if weight_decay or getattr(rule, "gain_boost", 1) != 1:

@@ -4,7 +4,11 @@ import runpy
 
 import pytest
 import torch
+from accelerate import Accelerator
+from scheduler_runs import batch, network
 from support import ROOT
+
+from lrpilot import PilotLR
 
 pytestmark = pytest.mark.filterwarnings("error:.*pilot")
 
@@ -43,6 +47,20 @@ def test_hugging_face_trainer_and_its_resume(tmp_path):
 
 def test_accelerate():
     assert_flew(example("with_accelerate")(1), 141)
+
+
+def test_accelerate_steps_a_run_of_unknown_length():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, optimizer = accelerator.prepare(net := network(), torch.optim.AdamW(net.parameters()))
+    scheduler = accelerator.prepare(pilot := PilotLR(optimizer, None))
+    for x, y in map(batch, range(12)):
+        with accelerator.accumulate(model):
+            accelerator.backward(loss := (model(x) - y).square().mean())
+            pilot.observe(loss)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    assert (pilot.last_epoch, pilot.total_steps) == (6, None)
 
 
 def test_peft():
