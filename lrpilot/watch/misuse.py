@@ -38,10 +38,12 @@ SEQUENTIAL = (
     "and decay, so use it alone. To resume, call load_state_dict."
 )
 OTHER_WRITER = (
-    "Something besides lrpilot sets the optimizer's rate: another scheduler, ChainedScheduler, or "
-    "a line in the loop. Remove it, since lrpilot has its own warm-up and decay. To cap the rate, "
-    "pass max_lr. To slow some weights down, give Pilot lr_scale={'backbone.*': 0.1}, or set the "
-    "groups' rates before you build PilotLR, which keeps their ratios."
+    "Something besides lrpilot sets the optimizer's rate. Hugging Face's Trainer does so by "
+    "itself: use PilotTrainer, from lrpilot.integrations.transformers, in its place. Elsewhere it "
+    "is another scheduler, ChainedScheduler, or a line in the loop, which can go, since lrpilot "
+    "has its own warm-up and decay. To cap the rate, pass max_lr. To slow some weights down, give "
+    "Pilot lr_scale={'backbone.*': 0.1}, or set the groups' rates before you build PilotLR, which "
+    "keeps their ratios."
 )
 RATE_IN_GRAPH = (
     "A CUDA graph would keep this step's rate for ever. Build the optimizer with "
