@@ -1,5 +1,6 @@
 """PilotCallback, against Lightning itself."""
 
+import copy
 import csv
 from pathlib import Path
 
@@ -415,13 +416,127 @@ def test_pilot_equals_a_plain_loop_with_or_without_the_callback_and_resumes(tmp_
     assert same_weights(fit(PilotCallback(), module=Piloted(), resume="epoch=0.ckpt"), expected)
 
 
-def test_pilot_ends_an_early_stop_on_the_best_weights_before_the_last_checkpoint(tmp_path):
-    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+class Scored(Module):
+    """Its loss is best at step 12, and its accuracy at step 24. It keeps what it scored."""
+
+    def __init__(self, length=None, **options):
+        super().__init__()
+        self.length, self.options, self.scored = length, {"keep_best": True} | options, {}
+
+    def validation_step(self, *args):
+        super().validation_step(*args)
+        self.log("val_acc", 0.9 - abs(self.global_step - 24) / 100, batch_size=1)
+        self.scored[self.global_step] = copy.deepcopy(self.state_dict())
+
+    def configure_optimizers(self):
+        return Pilot(self, self.length or self.trainer.estimated_stepping_batches, **self.options)
+
+
+VALIDATED = (EPOCH, [0])
+
+
+def assert_scored(module, step, path=None):
+    weights = torch.load(path)["state_dict"] if path else module.state_dict()
+    torch.testing.assert_close(weights, module.scored[step], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "monitor", "kept"),
+    [
+        ({"keep_best": False}, {}, 36),
+        ({}, {}, 12),
+        ({}, {"monitor": "val_acc", "maximize": True}, 24),
+        ({"length": 72}, {}, 36),
+    ],
+    ids=["last", "loss", "accuracy", "paused"],
+)
+def test_checkpoints_hold_what_was_scored_and_the_best_comes_back_after_them(
+    options, monitor, kept, tmp_path
+):
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    at_the_end = ModelCheckpoint(tmp_path / "end", save_top_k=0, save_last=True, every_n_epochs=9)
+    callbacks = [PilotCallback(**monitor), saver, at_the_end]
+    module = fit(*callbacks, module=Scored(**options), data=VALIDATED)
+    for step in (12, 24, 36):
+        assert_scored(module, step, f"step={step}.ckpt")
+    assert_scored(module, 36, "end/last.ckpt")
+    assert_scored(module, kept)
+    assert module.trainer.callbacks == callbacks
+
+
+def test_a_stored_run_goes_on_keeping_its_best_and_not_in_a_checkpoint(tmp_path):
+    first = fit(PilotCallback(), every_step(tmp_path), module=Scored(), data=VALIDATED)
+    saver, module = ModelCheckpoint(tmp_path, "resumed"), Scored(keep_best=False)
+    fit(PilotCallback(), saver, module=module, data=VALIDATED, resume="step=20.ckpt")
+    assert_scored(first, 36, "resumed.ckpt")
+    assert same_weights(module, first)
+    assert_scored(first, 12)
+
+
+@pytest.mark.parametrize("keep_best", [False, True])
+def test_an_early_stop_saves_the_last_weights_before_any_best_come_back(keep_best, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
     callbacks = PilotCallback(), EarlyStopping("val_loss", patience=2), saver
-    module = fit(*callbacks, module=Piloted(), data=(EPOCH, [0]), max_epochs=9)
-    best, between, last = (torch.load(f"epoch={i}.ckpt")["state_dict"] for i in range(3))
-    torch.testing.assert_close([module.state_dict(), last], [best, best], rtol=0, atol=0)
-    assert not torch.equal(between["net.0.weight"], best["net.0.weight"])
+    module = fit(*callbacks, module=Scored(keep_best=keep_best), data=VALIDATED, max_epochs=9)
+    assert_scored(module, 36, "step=36.ckpt")
+    assert_scored(module, 12 if keep_best else 36)
+    assert not torch.equal(module.scored[12]["net.0.weight"], module.scored[36]["net.0.weight"])
+
+
+def test_a_time_limit_does_not_bring_the_best_back():
+    assert_scored(
+        fit(PilotCallback(), StepTimer({"seconds": 24}), module=Scored(), data=VALIDATED), 24
+    )
+
+
+def with_scaler(module, overflows):
+    """Options for 16-mixed, in which these steps overflow."""
+    weight = module.net[3].weight
+    weight.register_hook(lambda g: g * torch.inf if module.global_step in overflows else g)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    return {"plugins": MixedPrecision("16-mixed", "cpu", scaler)}
+
+
+@pytest.mark.parametrize("kind", [Module, Scored])
+def test_a_run_with_skipped_steps_ends_as_planned(kind):
+    options = with_scaler(module := kind(), (0, 20, 34))
+    fit(pilot := PilotCallback(), module=module, data=VALIDATED, **options)
+    assert_decayed(pilot.schedulers[0], 33)
+    assert pilot.schedulers[0].finished
+    if kind is Scored:
+        assert_scored(module, 12)
+
+
+def test_the_best_comes_back_though_the_last_step_is_skipped():
+    options = with_scaler(module := Scored(), (35,))
+    assert_scored(fit(PilotCallback(), module=module, data=VALIDATED, **options), 12)
+
+
+@pytest.mark.parametrize("scales", [False, True])
+@pytest.mark.parametrize("kind", [Module, Piloted])
+def test_the_trainers_clipping_is_measured_under_accumulation(kind, scales):
+    factors = []
+
+    class Norms(Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            norm = torch.nn.utils.get_total_norm([w.grad for w in module.parameters()])
+            factors.extend([norm.item() / 0.01] * bool(norm.isfinite()))
+
+    module, options = kind(), {"gradient_clip_val": 0.01, "accumulate_grad_batches": 3}
+    options |= with_scaler(module, (1,)) if scales else {}
+    fit(pilot := PilotCallback(), Norms(), module=module, max_epochs=1, **options)
+    clipping = pilot.schedulers[0]._driver.band.clipping
+    assert 10 < 0.999 * min(factors) < clipping < 1.001 * max(factors)
+
+
+def test_pilots_options_are_heeded_or_refused():
+    module = fit(PilotCallback(), module=Scored(weight_decay=0.2, lr_scale={"net.0": 0}))
+    assert same_weights(module.net[0], network()[0])
+    assert {group["weight_decay"] for group in module.trainer.optimizers[0].param_groups} == {0.2}
+    with pytest.raises(UserError, match=r"keep_best=True, weight_decay=0.2.*configure_optimizers"):
+        fit(PilotCallback(keep_best=True, weight_decay=0.2))
+    with pytest.raises(UserError, match="monitor="):
+        PilotCallback(maximize=True)
 
 
 def test_a_time_limit_only_pauses_pilot():

@@ -6,9 +6,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from lrpilot.errors import UserError
 from lrpilot.pilot import Pilot
 from lrpilot.scheduler import PilotLR
 from lrpilot.watch.nesting import innermost
+
+_SLACK = 0.1  # of the steps left: a smaller error waits, since each new plan bends the schedule
+_NEAR_THE_END = 0.98  # of the steps: a length that was worked out by hand may be a little off
 
 
 def scheduler_of(optimizer: Optimizer, others: Iterable[Any] = ()) -> PilotLR | None:
@@ -19,9 +23,34 @@ def scheduler_of(optimizer: Optimizer, others: Iterable[Any] = ()) -> PilotLR | 
     return next((pilot for pilot in pilots if innermost(pilot.optimizer) is inner), None)
 
 
-def pilots_of(schedulers: Iterable[PilotLR]) -> list[Pilot]:
-    """The optimizers among theirs that have weights worth keeping to hand over."""
-    return [each.optimizer for each in schedulers if isinstance(each.optimizer, Pilot)]
+def new_scheduler(optimizer: Optimizer, options: dict[str, Any], cure: str) -> PilotLR:
+    """`cure` says how to train with Pilot. PilotLR's `weight_decay` is a switch, not a number."""
+    names: list[str] = [name for name in ("lr_scale", "keep_best") if name in options]
+    names += ["weight_decay"] * (not isinstance(options.get("weight_decay", False), bool))
+    if names:
+        given = ", ".join(f"{name}={options[name]!r}" for name in names)
+        raise UserError(f"Only Pilot takes {given}, and this run has PilotLR. {cure}")
+    return PilotLR(optimizer, **options)
+
+
+def hold_ending(scheduler: PilotLR) -> None:
+    """A library saves after it evaluates, so `keep_best` must leave the weights until `end`."""
+    if isinstance(scheduler.optimizer, Pilot):
+        scheduler.optimizer.ending.automatic = False
+
+
+def end(scheduler: PilotLR, paused: bool) -> None:
+    """When training is over. One that is `paused` before its plan's end is meant to be resumed."""
+    goes_on = paused and scheduler.last_epoch < _NEAR_THE_END * (scheduler.total_steps or 0)
+    if isinstance(scheduler.optimizer, Pilot) and not goes_on:
+        scheduler.optimizer.finish()
+
+
+def plan_for(scheduler: PilotLR, left: float) -> None:
+    """Fit the plan to the steps that the library has left, as after some that GradScaler skips."""
+    length = scheduler.last_epoch + left
+    if 0 < left < math.inf and abs(length - (scheduler.total_steps or 0)) > _SLACK * left:
+        scheduler.replan(int(length))
 
 
 def tell_passes(scheduler: PilotLR, loader: Any, accumulation: int) -> None:

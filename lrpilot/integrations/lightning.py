@@ -12,7 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
-from lrpilot.integrations.common import pilots_of, scheduler_of, tell_passes, undo_stop
+from lrpilot.integrations.common import (
+    end,
+    hold_ending,
+    new_scheduler,
+    scheduler_of,
+    tell_passes,
+    undo_stop,
+)
 from lrpilot.integrations.lightning_plan import HeldStop, Pace, is_out_of_time, steps_from
 from lrpilot.scheduler import PilotLR
 from lrpilot.watch.nesting import innermost
@@ -27,17 +34,19 @@ if not _PACKAGES:
     raise ImportError('PilotCallback needs Lightning: pip install ".[lightning]" in the checkout')
 _Callback: Any = type("_Callback", tuple(package.Callback for package in _PACKAGES), {})
 _VALIDATION_NAMES = ("val_loss", "val/loss", "valid_loss", "valid/loss", "validation_loss")
+_USE_PILOT = "Return Pilot(self, total_steps, ...) from configure_optimizers, and give it there."
 
 
 class PilotCallback(_Callback):
     """Gives each optimizer a PilotLR, and hands it the losses and the passes over the data.
 
-    A `Pilot` steers itself. It gets the same, and is told to `finish` when the run stops early.
+    A `Pilot` steers itself. It gets the same, and its `keep_best` acts when training is over.
 
     Args:
         total_steps: "auto" follows the Trainer. None is for a run whose length is unknown.
         monitor: the logged validation loss. By default `val_loss` or the like, if there is one.
             Over several loaders it is their mean.
+        maximize: True if `monitor` is a measure such as accuracy, where higher is better.
         decay_on_stop: when something asks the Trainer to stop early, decay the rate first. On by
             default only with `total_steps=None`. In a run of known length, `max_time` is a pause.
         options: for `PilotLR`.
@@ -50,9 +59,13 @@ class PilotCallback(_Callback):
         total_steps: int | Literal["auto"] | None = "auto",
         *,
         monitor: str | None = None,
+        maximize: bool = False,
         decay_on_stop: bool | None = None,
         **options: Any,
     ) -> None:
+        if maximize and not monitor:
+            raise UserError('maximize=True needs the name of a measure, as in monitor="val_acc".')
+        self.maximize = maximize
         self.total_steps, self.monitor, self.options = total_steps, monitor, options
         self.decay_on_stop = total_steps is None if decay_on_stop is None else decay_on_stop
         self.schedulers: list[PilotLR] = []
@@ -61,8 +74,9 @@ class PilotCallback(_Callback):
         self._saved_paces: list[dict[str, Any]] = []
         self._losses: list[Tensor] = []
         self._hooks: list[Any] = []
-        self._averaging = self._losses_used = self._training = False
+        self._averaging = self._losses_used = False
         self._stop: HeldStop | None = None
+        self._last: Any = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"paces": [pace.state() for pace in self._paces.values()]}
@@ -91,7 +105,10 @@ class PilotCallback(_Callback):
         estimate = self.total_steps == "auto" and trainer.estimated_stepping_batches
         for optimizer in trainer.optimizers:
             own = scheduler_of(optimizer, given)
-            scheduler = own or PilotLR(optimizer, self._length(trainer), **self.options)
+            scheduler = own or new_scheduler(
+                optimizer, self.options | {"total_steps": self._length(trainer)}, _USE_PILOT
+            )
+            hold_ending(scheduler)
             self.schedulers.append(scheduler)
             if estimate and (own is None or own.total_steps == estimate):
                 self._paces[scheduler] = Pace(scheduler)
@@ -124,7 +141,7 @@ class PilotCallback(_Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         saved, self._saved_paces = dict(zip(self._paces, self._saved_paces, strict=False)), []
-        self._training, stoppers = True, trainer.early_stopping_callbacks
+        stoppers = trainer.early_stopping_callbacks
         early = any(each.stopped_epoch or each.wait_count >= each.patience for each in stoppers)
         for scheduler in self._in_charge(trainer):
             if module.automatic_optimization:
@@ -142,6 +159,9 @@ class PilotCallback(_Callback):
             pace.resume(state["marks"], state["follows"] or undone)
         if self.decay_on_stop and not self._stop:
             self._stop = HeldStop(trainer, has_length=None not in self._lengths.values())
+        # Lightning puts its checkpoints behind the callbacks that it is given, and they save last.
+        self._last = _PACKAGES[0].callbacks.LambdaCallback(on_train_end=self._end)
+        trainer.callbacks = [*trainer.callbacks, self._last]
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if self._stop:
@@ -184,26 +204,16 @@ class PilotCallback(_Callback):
         if self._stop:
             self._stop.after_batch(trainer, schedulers)
 
-    def _finish_if_stopping(self, trainer: Any, *_: Any) -> None:
-        """EarlyStopping asks after the last of our own hooks, just before a checkpoint is saved."""
-        if not (self._training and trainer.should_stop and trainer.fit_loop._can_stop_early):
-            return
-        for pilot in pilots_of(self._in_charge(trainer)):
-            if pilot.scheduler.total_steps is None or not is_out_of_time(trainer):
-                pilot.finish()
-
-    on_validation_start = on_save_checkpoint = _finish_if_stopping
-
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        """A Trainer whose own limit comes well before the plan's end has only paused the run."""
-        self._finish_if_stopping(trainer)
-        for pilot in pilots_of(self._in_charge(trainer)):
-            if pilot.scheduler.ending or pilot.scheduler.total_steps is None:
-                pilot.finish()
+    def _end(self, trainer: Any, module: Any) -> None:
+        """A time limit only pauses a run, and so does the Trainer's limit on a plan of its own."""
+        for scheduler in self._in_charge(trainer):
+            follows = scheduler in self._paces and self._paces[scheduler].follows
+            end(scheduler, paused=is_out_of_time(trainer) if trainer.should_stop else not follows)
         self.on_exception(trainer)
 
     def on_exception(self, trainer: Any, *_: Any) -> None:
-        self._training = False
+        trainer.callbacks = [each for each in trainer.callbacks if each is not self._last]
+        self._last = None
         if self._stop:
             self._stop.release(trainer)
         self._stop = None
@@ -216,7 +226,8 @@ class PilotCallback(_Callback):
         metrics = trainer.callback_metrics
         names = _validation_names(list(metrics), self.monitor, len(trainer.num_val_batches))
         for scheduler in self._in_charge(trainer) if names else ():
-            scheduler.observe_validation(sum(float(metrics[name]) for name in names) / len(names))
+            mean = sum(float(metrics[name]) for name in names) / len(names)
+            scheduler.observe_validation(mean, self.maximize)
 
 
 def _validation_names(logged: list[str], monitor: str | None, loaders: int) -> list[str]:

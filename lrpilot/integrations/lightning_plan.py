@@ -8,10 +8,10 @@ import math
 import sys
 from typing import Any
 
+from lrpilot.integrations.common import plan_for
 from lrpilot.scheduler import PilotLR
 
 _MARKS = 20  # steps over which a pace is measured
-_SLACK = 0.1  # of the steps left: a smaller error waits, since each new plan bends the schedule
 
 
 def _steps_in_epochs(trainer: Any, epoch: int, batches_done: int) -> float:
@@ -55,9 +55,13 @@ class Pace:
         self.scheduler, self.planned = scheduler, scheduler.total_steps
         self.marks: list[list[int]] = []  # batches, all optimizers' steps, and this one's
 
+    @property
+    def follows(self) -> bool:
+        return self.planned is not None and self.planned == self.scheduler.total_steps
+
     def after_batch(self, trainer: Any, index: int) -> None:
         taken, now = self.scheduler.last_epoch, (trainer.current_epoch, trainer.global_step)
-        if self.planned is None or self.planned != self.scheduler.total_steps:
+        if not self.follows:
             return
         if trainer.lightning_module.automatic_optimization:
             left = steps_from(trainer, *now, index + 1)
@@ -70,9 +74,8 @@ class Pace:
             if min(batches, steps) <= 0:
                 return
             left = steps_from(trainer, *now, index + 1, own / batches, own / steps)
-        if 0 < left < math.inf and abs(taken + left - self.planned) > _SLACK * left:
-            self.planned = taken + int(left)
-            self.scheduler.replan(self.planned)
+        plan_for(self.scheduler, left)
+        self.planned = self.scheduler.total_steps
 
     def state(self) -> dict[str, Any]:
         return {"marks": self.marks, "follows": self.planned == self.scheduler.total_steps}
