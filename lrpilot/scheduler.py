@@ -23,12 +23,10 @@ from lrpilot.fields import COUNT, POSITIVE
 from lrpilot.watch import history, misuse, summary
 from lrpilot.watch.alerts import Alerts
 from lrpilot.watch.losses import Losses, mean_of, row_of
-from lrpilot.watch.meter import momentum_at
 from lrpilot.watch.planning import measure_again, planned, rule_maker
 from lrpilot.watch.ranks import Ranks, is_first
 from lrpilot.watch.sensor import Sensor
 from lrpilot.watch.sizes import before_steps
-from lrpilot.watch.traits import first_momentum
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -108,7 +106,6 @@ class PilotLR(LRScheduler):
         self._memory = self._actor.initial_state(1)
         self._validate, self._ranks = validate, Ranks(self, process_group)
         self._sensor = Sensor(optimizer, traits.is_sgd)
-        self._own_momentum = first_momentum(self._sensor.optimizer, traits)
         self._validated: list[list[float]] = []  # each step and value, as it was given
         self._writer, self._losses = self._sensor.writer, Losses()
         self._check, self._alerts = misuse.LoopCheck(), Alerts()
@@ -261,7 +258,7 @@ class PilotLR(LRScheduler):
         """The last step's loss and measures."""
         step, clipped = self._sensor.measures()
         if step is not None:
-            step[0] /= self._driver.controls().rate * (1 - self._sensor.momentum)
+            step[0] /= self._driver.controls().rate * (1 - self._driver.momentum)
         if clipped is not None and self._losses.divided:
             clipped[0] /= self._sensor.clipping_meter.accumulation
         return row_of(self._losses.take_mean(), step, clipped)
@@ -306,7 +303,7 @@ class PilotLR(LRScheduler):
         driver, rule = self._driver, self._driver.rule
         controls, sensor = driver.controls(), self._sensor
         self._last_lr: list[Any] = self._writer.write(controls, rule.max_lr)
-        sensor.limits, sensor.momentum = driver.limits(), momentum_at(controls, self._own_momentum)
+        sensor.limits = driver.limits()
         if sensor.own:
             sensor.own.most_drop = sensor.limits.drop
         samples = not (rule.finished or rule.observes_validation)

@@ -14,7 +14,6 @@ from lrpilot.control.rules import Reading
 from lrpilot.control.weight_features import KindFeatures, RoleFeatures
 
 REACH, SHAPE_FEATURES = CONTROLS["level_offset"].span, SHAPES
-MOST_REACH = 0.5  # see `KindFeatures.reach`; the level climbs no further
 # Weight decay times a typical weight's size. The best falls as one over the steps in a pass (Wang
 # and Aitchison, arXiv 2405.13698). The first pass repeats nothing, so it does not count.
 _DECAY, _SHORTEST_PASS, _MOST_PASSES = 1.2, 10, 200
@@ -35,8 +34,10 @@ class AllControlsRule(LevelRule):
     feature_names = ALL_FEATURES
 
     own_momentum: float | None = None  # None leaves the momentum alone
+    first_momentum: float = 0.0  # the optimizer's own, whether or not it is steered
     has_roles: bool = True
     decay_unit: float | None = None  # one over a typical weight; None leaves the decay alone
+    plain_decay: bool = False
     gain_boost: float = 1.0  # on that role's rate, under an adaptive optimizer
     steps_per_epoch: float | None = None
     overfitting: float = 1.0  # from 0 to 1: the share of its decay that the run has asked for
@@ -57,10 +58,10 @@ class AllControlsRule(LevelRule):
         if self.probes and self.decision == 1:
             self.end = max(1, min(self.probes, self.total_steps // 2))
 
-    def level_after(self, action: Any) -> float:
-        """The peak rate that an action leads to: the level, times its offset."""
+    def level_after(self, action: Any) -> tuple[float, float]:
+        """The level that an action leads to, and its offset as a factor."""
         step, offset = _whole(action)[:2].clip(-1, 1).tolist()
-        return self.level * self.action_range**step * math.exp(REACH * offset)
+        return self.level * self.action_range**step, math.exp(REACH * offset)
 
     def moved(self, action: Any, factor: float) -> tuple[list[float], float]:
         """The action whose level is that many times this one's, and what it leaves to `rescale`."""
@@ -100,11 +101,17 @@ class AllControlsRule(LevelRule):
         """Over the data, in the whole run. Data of an unknown size counts as not repeated."""
         return min(self.planned_steps / (self.steps_per_epoch or math.inf), _MOST_PASSES)
 
+    def full_decay(self) -> float:
+        return _DECAY / max(self.steps_per_epoch or self.planned_steps / 20, _SHORTEST_PASS) * self.decay_unit
+
     def _weight_decay(self, step: int) -> float | None:
         if self.decay_unit is None:
             return None
-        usual = _DECAY / max(self.steps_per_epoch or self.planned_steps / 20, _SHORTEST_PASS)
-        return self.overfitting * self.value("decay", step) * usual * self.decay_unit
+        return self.overfitting * self.value("decay", step) * self.full_decay()
+
+    def momentum(self, step: int) -> float:
+        memory = self.value("momentum", step)
+        return self.own_momentum ** (1 / memory) if self.own_momentum else self.first_momentum
 
     def rate(self, step: int) -> float:
         return self.controls(step).rate

@@ -17,18 +17,18 @@ from lrpilot.control.rules import Reading
 STEP_MEMORY = 20  # steps in the moving average of the steps, and in those of this file
 PROBE = 1e-10  # on the level of SGD, until a gradient has shown the loss's unit
 SLACK = 1.5  # between decisions the level may be this far too high
-_MOST_DROP, _MOST_PRETRAINED_DROP, _MOST_SGD_DROP = 3.0, 0.8, 2.0  # at the schedule's peak
-_MOST_IN_ONE_STEP = 2.0  # times that
-_LEAST_DROP = 2.0  # over the root of the run's length
+# Drops at the schedule's peak. Pretrained weights have something to lose.
+_MOST_DROP, _MOST_PRETRAINED_DROP = 5.0, 0.8
+_LEAST_DROP = 7.0  # over the root of the run's length
 _FIRST_DROP = 5e-5  # of SGD after its probe
+_STABLE_DROP = 1.0  # of SGD, before the division by 1 - momentum. At 4 it diverges
+_MOST_IN_ONE_STEP = 2.0  # times the highest drop
+_DOWNHILL, _UPHILL = -0.3, 0.6  # see `Band.direction`
+_PACE, _SHORT_RUN, _WIDEST = 0.2, 80, 30.0  # see `Band.widening`
 _LEAP = 10.0  # the most that a decision is raised by
-_MOST_UPDATE_RATIO = 0.5
+MOST_UPDATE_RATIO = 0.5  # a step over its weights
 _SAFE_UPDATE_RATIO = 1e-4  # steps this short are never too long, whatever the loss's value
-_DOWNHILL = -0.3
-_FLAT_RATIO = 0.0
 _DEVIATIONS = 4.0
-SG = 1.5
-EX, UP, TH, MAXM = 99, 0.2, 0.6, 30.0
 
 
 class Measure(NamedTuple):
@@ -47,41 +47,37 @@ class Limits(NamedTuple):
     length: float = math.inf  # the norm of SGD's step
 
 
-def is_finite(value: float | None) -> bool:
-    return value is not None and math.isfinite(value)
-
-
 @dataclass
 class Band:
-    """Its fields are moving averages over the steps, unless a comment says otherwise."""
+    """Its numbers are moving averages over the steps, unless a comment says otherwise."""
 
     adaptive: bool = True
     probing: bool = False  # see PROBE
-    pretrained: bool = False  # such weights have something to lose
+    pretrained: bool = False
     steps: int = 0
     loss: float = 0.0
+    deviation: float = 0.0  # of the loss from its average
     drop: float = 0.0
     clipping: float = 1.0
     slope: float = 0.0
     slope_size: float = 0.0
-    room: float = 1.0
-    deviation: float = 0.0  # of the loss from its average
+    # A factor on the highest drop, which grows while the steps lead downhill and shrinks when not.
+    widening: float = 1.0
     highest_loss: float = -math.inf  # of `loss`
     fallen: float = 0.0  # the whole run's fall of the loss, as the slopes show it
     gained: float = 0.0  # the most that it has been
     negative: bool = False  # whether a loss has been
     sensitivity: float = 0.0  # the sum of |gradient * weight|, at the last decision
     weight_norm: float = 0.0  # likewise; 0 where it does not bound the step
+    largest_weight: float = 0.0  # likewise
     moves: bool = True  # whether rounding left anything of the last decision's step
 
-    def update(self, measure: Measure) -> None:
+    def update(self, measure: Measure, total_steps: int) -> None:
         loss, drop, slope, clipping = measure
-        if not (is_finite(drop) and is_finite(slope) and is_finite(loss or 0.0)):
+        if drop is None or slope is None or not math.isfinite(drop + slope + (loss or 0.0)):
             return
-        assert drop is not None
-        assert slope is not None
         self.steps += 1
-        share = max(1 / STEP_MEMORY, min(1.0, 3 / (self.steps + 2)))
+        share = max(1 / STEP_MEMORY, 3 / (self.steps + 2))
         clipping = clipping or self.clipping
         self.clipping += share * (clipping - self.clipping)
         self.drop += share * (abs(drop) * clipping - self.drop)
@@ -94,54 +90,66 @@ class Band:
             self.deviation += share * (abs(loss - self.loss) - self.deviation)
             self.highest_loss = max(self.highest_loss, self.loss)
             self.negative |= loss < 0
-        uphill = max(self.slope / (self.slope_size or 1), min(1, TH * 20 * self.slope / (self.loss_scale or math.inf) / EX))
-        self.room = min(MAXM, max(1.0, self.room * math.exp(UP * (TH - uphill))))
+        # A long run has no need to hurry, and so does not take a few lucky batches for proof.
+        change = _PACE * (_UPHILL - self.direction)
+        change *= min(1.0, _SHORT_RUN / total_steps) ** 2 if change > 0 else 1.0
+        self.widening = min(max(1.0, self.widening * math.exp(change)), _WIDEST)
 
     def read(self, reading: Reading, start: np.ndarray | None) -> None:
         """At a decision. `start` is the first sample of the weights."""
         weights, after, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
         self.pretrained |= reading.pretrained
         self.sensitivity = self.clipping * reading.whole(np.abs(gradient * after))
+        self.largest_weight = float(np.abs(after).max())
         self.moves = bool((after != weights).any() or not gradient.any())
         # The loss of one layer is convex, so its drop says all. Several may grow ever faster.
         compounds = len(weights) > 1 and (weights if start is None else start).any()
         self.weight_norm = math.sqrt(reading.whole(np.square(after))) if compounds else 0.0
 
     @property
+    def direction(self) -> float:
+        """From -1, where new batches agree that the recent steps fell short, to 1: too far."""
+        return self.slope / self.slope_size if self.slope_size else 0.0
+
+    @property
     def loss_scale(self) -> float:
         """How much loss there is to remove. It is 0 until something is known of that.
 
         That is the loss itself, as long as zero may be its minimum. A loss that has been negative,
-        or that has fallen further than it was high, is judged by what the run has gained.
+        or that has fallen further than it was high, is judged by how much it has changed.
         """
         zero_is_least = not self.negative and self.gained < 2 * self.highest_loss
-        spread = max(self.highest_loss - self.loss, self.gained, _DEVIATIONS * self.deviation)
-        scale = self.loss if zero_is_least else spread
+        scale = self.loss if zero_is_least else self._change
         return max(scale, _SAFE_UPDATE_RATIO * self.sensitivity)
 
     @property
-    def most_drop(self) -> float:
-        usual = _MOST_PRETRAINED_DROP if self.pretrained else _MOST_DROP
-        return usual * self.room if self.adaptive else min(usual * self.room, _MOST_SGD_DROP)
+    def _change(self) -> float:
+        """A size of the loss that a constant within it does not affect."""
+        return max(self.highest_loss - self.loss, self.gained, _DEVIATIONS * self.deviation)
+
+    def _most_drop(self, momentum: float) -> float:
+        most = self.widening * (_MOST_PRETRAINED_DROP if self.pretrained else _MOST_DROP)
+        return most if self.adaptive else min(most, _STABLE_DROP / (1 - momentum))
 
     def _level_for(self, drop: float) -> float:
         return drop * self.loss_scale / self.drop if self.drop and self.loss_scale else math.inf
 
-    def highest_level(self) -> float:
-        return self._level_for(self.most_drop)
+    def highest_level(self, momentum: float) -> float:
+        return self._level_for(self._most_drop(momentum))
 
-    def lowest_level(self, level: float, steps: int, ratio: float) -> float:
+    def lowest_level(self, level: float, steps: int) -> float:
         """For a run of this length. Short steps are too short only while they lead downhill."""
         if not self.moves:
             return _LEAP**2 * level
-        wanted = min(self._level_for(_LEAST_DROP / math.sqrt(steps)), _LEAP * level)
-        if self.slope < _DOWNHILL * self.slope_size:
-            return wanted * -self.slope / self.slope_size
-        return min(wanted, level * _FLAT_RATIO / ratio) if ratio and not self.pretrained else 0.0
+        if self.direction > _DOWNHILL:
+            return 0.0
+        drop = _LEAST_DROP / math.sqrt(steps) * min(1.0, self._change / (self.loss_scale or 1.0))
+        return -self.direction * min(self._level_for(drop), _LEAP * level)
 
-    def limits(self) -> Limits:
-        drop = (_MOST_IN_ONE_STEP if self.adaptive else SG) * self.most_drop * self.loss_scale / self.clipping
-        return Limits(drop or math.inf, _MOST_UPDATE_RATIO * self.weight_norm or math.inf)
+    def limits(self, momentum: float) -> Limits:
+        drop = _MOST_IN_ONE_STEP * self._most_drop(momentum) * self.loss_scale / self.clipping
+        length = MOST_UPDATE_RATIO * self.weight_norm
+        return Limits(*((1 - momentum) * most or math.inf for most in (drop, length)))
 
     def first_level(self, reading: Reading) -> float:
         """Of SGD, from the gradient of its probe."""

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from lrpilot.control.all_controls import MOST_REACH, AllControlsRule
-from lrpilot.control.band import PROBE, SLACK, Band, Limits, Measure
+from lrpilot.control.all_controls import AllControlsRule
+from lrpilot.control.band import MOST_UPDATE_RATIO, PROBE, SLACK, Band, Limits, Measure
 from lrpilot.control.blow_up import BlowUpAlarm
 from lrpilot.control.controls import EVEN, ROLES, Controls
 from lrpilot.control.overfitting import OverfitBrake
@@ -66,7 +66,10 @@ class EpisodeDriver:
                 guards.append("worsening validation")
         if isinstance(rule, AllControlsRule):
             action, factor = self._guarded(rule, action, guards)
-            *action, factor, rule.overfitting = agree([*action, factor, self._overfitting(rule)])
+            share = self._overfitting(rule)
+            if rule.plain_decay and rule.decay_unit and self.band.largest_weight:
+                share = min(share, 0.5 / self.band.largest_weight / rule.full_decay())
+            *action, factor, rule.overfitting = agree([*action, factor, share])
             rule.rescale(factor)
         else:
             action = agree(action)
@@ -85,27 +88,25 @@ class EpisodeDriver:
         assert self.band is not None
         if self.band.probing:
             return rule.moved(action, 1.0)[0], PROBE
-        wanted = rule.level_after(action)
-        offset = wanted / rule.level_after(rule.moved(action, 1.0)[0][:1] + [0.0] * 10)
-        now = rule.level * math.exp(rule.offsets.get("level_offset", 0.0))
-        reach = rule.weights.reach(rule.level)
-        ceilings = {
-            "long step": self.band.highest_level(),
-            "step bound": offset * rule.level * max(1.0, MOST_REACH / reach) if reach and self.band.weight_norm else math.inf,
-            "overfitting": offset * self.brake.ceiling if self.brake else math.inf,
-        }
+        band, (wanted, offset) = self.band, rule.level_after(action)
         level, cause = wanted, ""
         if rule.has_climbed and not self.worsening:
-            steps = min(rule.planned_steps, self.step + rule.steps_in_sight)
-            floor = min(self.band.lowest_level(now, steps, reach), rule.max_lr)
-            floor *= 1 - min(1.0, self.memorised)
+            now = rule.level * math.exp(rule.offsets.get("level_offset", 0.0))
+            floor = band.lowest_level(now, min(rule.planned_steps, self.step + rule.steps_in_sight))
+            floor = min(floor * (1 - self._overfitting(rule)), rule.max_lr) / offset
             if floor > level:
                 level, cause = floor, "short step"
+        ratio = rule.weights.reach(rule.level) if band.weight_norm else 0.0
+        ceilings = {
+            "long step": band.highest_level(self.momentum) / offset,
+            "step bound": rule.level * max(1.0, MOST_UPDATE_RATIO / ratio) if ratio else math.inf,
+            "overfitting": self.brake.ceiling if self.brake else math.inf,
+        }
         for name, ceiling in ceilings.items():
             if ceiling < level:
                 level, cause = ceiling, name
         guards += [cause] * bool(cause)
-        if level > offset * rule.bounds[1] and cause == "short step":
+        if level > max(wanted, rule.bounds[1]):  # which `rescale` widens
             return rule.moved(action, 1.0)[0], level / wanted
         return rule.moved(action, level / wanted)
 
@@ -188,8 +189,12 @@ class EpisodeDriver:
         """For the rest of the window, unless a guard steps in."""
         return [self.rule.controls(step) for step in range(self.step, self.rule.end)]
 
+    @property
+    def momentum(self) -> float:
+        return self.rule.momentum(min(self.step, self.rule.total_steps - 1))
+
     def limits(self) -> Limits:
-        return self.band.limits() if self.band else Limits()
+        return self.band.limits(self.momentum) if self.band else Limits()
 
     def advance(self, measures: Sequence[Measure], steps: int = 1) -> bool:
         """Count steps, with the measures that have arrived. Returns whether the plan changed."""
@@ -199,7 +204,7 @@ class EpisodeDriver:
         if self.step <= self.rule.total_steps:
             self.losses += losses
         for measure in measures if self.band else ():
-            self.band.update(measure)
+            self.band.update(measure, self.rule.planned_steps)
         if self.step >= self.rule.total_steps:
             return False
         if self.alarm and any(list(map(self.alarm.rings, measures))):
@@ -214,7 +219,7 @@ class EpisodeDriver:
         assert band is not None
         if rule.steps_per_epoch and band.loss_scale:
             self.memorised += steps * rate * band.drop / band.loss_scale / rule.steps_per_epoch
-        excess = rate / rule.shape(self.step) / band.highest_level()
+        excess = rate / rule.shape(self.step) / band.highest_level(self.momentum)
         if excess <= SLACK or self.step >= rule.end:
             return False
         most = rule.level_at(self.step) / excess

@@ -51,7 +51,7 @@ class LevelRule(Rule):
 
     def _share(self, step: int) -> float:
         """A decision takes effect bit by bit, over its window."""
-        return min(1.0, (step + 1 - self.begin) / (self.end - self.begin))
+        return min(1.0, (step + 1 - self.begin) / max(1, self.end - self.begin))
 
     def level_at(self, step: int) -> float:
         return self.previous_level * (self.level / self.previous_level) ** self._share(step)

@@ -170,6 +170,10 @@ class Rule(ABC):
     def window_rates(self) -> list[float]:
         return [self.rate(step) for step in range(self.begin, self.end)]
 
+    def momentum(self, step: int) -> float:
+        """By which a step's drop is judged, where a band does so."""
+        return 0.0
+
     def controls(self, step: int) -> Controls:
         """Those of a step in the current window."""
         return Controls(self.rate(step))

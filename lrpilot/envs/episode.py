@@ -53,6 +53,7 @@ class Episode(ABC):
             traits.plain_steps,
             steps_per_epoch=task.steps_per_epoch,
             decay_unit=traits.decay_unit,
+            first_momentum=traits.first_momentum,
             gain_boost=traits.gain_boost,
         )
         backs_off = FORMULATIONS[env_id, options.controls].backs_off

@@ -37,7 +37,7 @@ class Matrix(NamedTuple):
         size, ranks = self.height * self.width, self.ranks(most)
         # A side takes three products a step, on average. Its eigenvectors take about 6 rank^3.
         work = sum(3 * size * max(rank, _LEAST_COST) + 6 * rank**3 for rank in ranks if rank)
-        measurable = most <= _RANK_FOR_A_USE * max(1, self.uses) or self.is_table
+        measurable = most <= _RANK_FOR_A_USE * max(1, min(self.uses, self.height, self.width)) or self.is_table
         return measurable and work <= _SHARE * 3 * size * self.uses + _FREE_WORK
 
     def state(self, most: int) -> int:

@@ -211,8 +211,7 @@ class WhitenedAdamW(Optimizer):
                 steps[i].copy_(step)
         rows = [torch.stack(pair) for pair in zip(drops.values(), slopes, strict=True)]
         self.measured = sum_over_shards(rows, [entry.weight for entry in learning])
-        momentum = float(self.param_groups[0]["betas"][0])
-        length = ((1 - momentum) * self.most_drop / self.measured[0].abs()).nan_to_num(1.0)
+        length = (self.most_drop / self.measured[0].abs()).nan_to_num(1.0)
         self._take_steps(run, learning, steps, length.clamp(max=1), (factor > 0) / STEP_MEMORY)
         if run.on_trial:
             run.on_trial, self.measured[1] = False, math.inf

@@ -199,13 +199,13 @@ class LoneTrainee(Trainees):
     probe: Probe
     optimizer: torch.optim.Optimizer
 
-    def _update(self, controls: Controls, step: Callable[[], Any]) -> None:
+    def _update(self, step: Callable[[], Any]) -> None:
         """`step` is the optimizer's. The gradients are read first, since it may overwrite them."""
         limits = self.limits[0] if self.limits else Limits()
         if self.sampling:
             self.gradients = self.probe.gradients()
         if self.limits and self.task.traits.is_sgd:
-            drop = shorten_sgd(self.optimizer, limits, self._momentum(controls))
+            drop = shorten_sgd(self.optimizer, limits)
             self.exact = None if drop is None else drop.view(1, 1)
         if (pilot := self.pilot) is not None:
             pilot.most_drop = limits.drop

@@ -41,7 +41,7 @@ class PlainTrainee(LoneTrainee):
         loss = self.task.compute_gradients(self.model, batch)
         self.clipped = self.clipping_meter and self.clipping_meter.take()
         with self.task.blaming("optimizer.step()"):
-            self._update(controls[0], self.optimizer.step)
+            self._update(self.optimizer.step)
         return loss
 
     def score(self, part: str) -> Evaluation:

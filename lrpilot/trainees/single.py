@@ -136,7 +136,7 @@ class Trainee(ResidentTrainees, LoneTrainee):
         self.writer.write(now)
         loss = self._run(self._backward, batch, 0.0) if self.graph else self._backward(batch)
         self.scaler.unscale_(self.optimizer)
-        self._update(now, self._scaled_step)
+        self._update(self._scaled_step)
         return loss
 
     def _whole_step(self, batch: Tensor, rate: Tensor) -> Tensor:

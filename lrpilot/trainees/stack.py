@@ -117,7 +117,7 @@ class Stack(ResidentTrainees):
             own = torch.stack([rates[:, role] for role in self.roles], dim=1).float()
             self.exact = (own * squares).sum(dim=1, keepdim=True)
             length = (own.square() * squares).sum(dim=1).sqrt()
-            share = sgd_share(self.exact[:, 0], length, *((1 - momenta) * limits.T).float())
+            share = sgd_share(self.exact[:, 0], length, *limits.T.float())
             grads = [grad * share[:, None] for grad in grads]
         self.optimizer.step(grads, rates, momenta)
         return losses.detach()

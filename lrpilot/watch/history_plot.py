@@ -8,7 +8,6 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from lrpilot.control.band import is_finite
 from lrpilot.control.controls import VECTOR_ROLES, Controls
 from lrpilot.control.driver import EpisodeDriver, replay
 from lrpilot.errors import UserError
@@ -46,7 +45,7 @@ def _draw_rates(
 def _draw_losses(panel: Any, events: list[dict[str, Any]], validated: list[list[float]]) -> None:
     shown, training = [], [[row["step"], row["loss"]] for row in events]
     for label, pairs in (("training", training), ("validation", validated)):
-        if points := [(step, loss) for step, loss in pairs if is_finite(loss)]:
+        if points := [(step, loss) for step, loss in pairs if math.isfinite(loss or 0) and loss is not None]:
             panel.plot(*zip(*points, strict=True), ".-", label=label)
             shown += [loss for _, loss in points]
     if shown and 0 < 10 * min(shown) < max(shown):

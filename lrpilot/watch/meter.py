@@ -21,7 +21,7 @@ def sgd_share(drop: Tensor, length: Tensor, most_drop: Any, most_length: Any) ->
 
 
 @torch.no_grad()
-def shorten_sgd(optimizer: Optimizer, limits: Limits, momentum: float) -> Tensor | None:
+def shorten_sgd(optimizer: Optimizer, limits: Limits) -> Tensor | None:
     """Scales the gradients, as clipping does. Returns the drop that the whole step would have."""
     tensors, rows = defaultdict(list), []
     for group in optimizer.param_groups:
@@ -38,7 +38,7 @@ def shorten_sgd(optimizer: Optimizer, limits: Limits, momentum: float) -> Tensor
     if not rows:
         return None
     drop, squared = torch.stack([row.to(rows[0].device) for row in rows]).sum(dim=0)
-    share = sgd_share(drop, squared.sqrt(), *((1 - momentum) * most for most in limits))
+    share = sgd_share(drop, squared.sqrt(), *limits)
     for device, some in tensors.items():
         torch._foreach_mul_(some, share.to(device))
     return drop

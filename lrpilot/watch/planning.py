@@ -13,7 +13,7 @@ from lrpilot.control.timetable import OPEN_STEPS
 from lrpilot.watch.groups import own_momentum, role_of
 from lrpilot.watch.nesting import innermost
 from lrpilot.watch.sizes import decay_unit, gain_boost
-from lrpilot.watch.traits import Traits
+from lrpilot.watch.traits import Traits, first_momentum
 
 
 def rule_maker(
@@ -30,6 +30,8 @@ def rule_maker(
         controls=settings["controls"],
         momentum=own_momentum(optimizer, traits) if momentum else None,
         has_roles=any(map(role_of, optimizer.param_groups)),
+        first_momentum=first_momentum(innermost(optimizer), traits),
+        plain_decay=not hasattr(innermost(optimizer), "decay_unit"),
         plain_steps=traits.plain_steps,
         decay_unit=decay_unit(optimizer) if decay else None,
         gain_boost=gain_boost(optimizer),

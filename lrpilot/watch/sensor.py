@@ -45,7 +45,7 @@ class Sensor:
         self.completed = self.sampling = self.searching = self.has_gradient = self.heard = False
         self.deciding = False
         self.own = self.optimizer if isinstance(self.optimizer, WhitenedAdamW) else None
-        self.is_sgd, self.limits, self.momentum = is_sgd, Limits(), 0.0
+        self.is_sgd, self.limits = is_sgd, Limits()
         self.clipping_meter = self.own.clipping_meter if self.own else ClippingMeter(self.optimizer)
         self.estimates = SampledSteps()
         self.pretrained: bool | None = None  # known before the first step
@@ -165,7 +165,7 @@ class Sensor:
             return
         if self.clipped is None and self.sgd_drop is None:
             self.clipped = self.clipping_meter.take()
-        drop = shorten_sgd(self.optimizer, self.limits, self.momentum) if self.is_sgd else None
+        drop = shorten_sgd(self.optimizer, self.limits) if self.is_sgd else None
         if drop is not None:
             self.sgd_drop = drop if self.sgd_drop is None else self.sgd_drop + drop
 
