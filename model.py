@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lrpilot.checkpoint import action_shape
 from lrpilot.control.actor import Actor, ActorSpec, mlp_encoder
-from lrpilot.control.features import SHAPES
+from lrpilot.control.rules import SHAPES
 from lrpilot.control.stats import RunningStats
 from lrpilot.rl.rollout import Rollout
 

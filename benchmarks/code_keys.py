@@ -9,7 +9,7 @@ import hashlib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SCHEDULER = ("control/*.py", "watch/*.py", "scheduler.py", "checkpoint.py")
+SCHEDULER = ("control/*.py", "watch/*.py", "steering.py", "scheduler.py", "checkpoint.py")
 OPTIMIZER = (*SCHEDULER, "optim/*.py", "pilot.py")
 
 

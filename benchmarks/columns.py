@@ -11,7 +11,7 @@ from benchmarks.muon import MuonWithAdamW
 from lrpilot import param_groups
 from lrpilot.commands.compare import methods
 from lrpilot.commands.compare.loop import Method
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.schedule import warmup_and_decay
 
 
 @dataclasses.dataclass(frozen=True)

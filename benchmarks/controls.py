@@ -20,8 +20,8 @@ from lrpilot.commands.compare.entrants import REFERENCE, Controller, Entrant
 from lrpilot.commands.compare.runner import Race, tested_task
 from lrpilot.commands.compare.settings import Job
 from lrpilot.commands.compare.summary import summarise
-from lrpilot.control.controls import CONTROLS, ROLES, Controls
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.controls import CONTROLS, ROLES
+from lrpilot.control.schedule import Controls, warmup_and_decay
 from lrpilot.intervals import paired_ratio
 from lrpilot.plotting import ACCENT, PALETTE, new_figure, render
 from lrpilot.run.jobs import Store

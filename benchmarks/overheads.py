@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from common import hardware, seconds
 
 from lrpilot import PilotLR, checkpoint, param_groups
-from lrpilot.control.rules import Rule
+from lrpilot.control.features import Observer
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.run.progress import Reporter, SharedProgress
 from lrpilot.run.settings import resolve
@@ -48,7 +48,7 @@ def worker_share(device, episodes):
         timed(EpisodeBatch, "__init__", trainee),
         timed(EpisodeBatch, "reset", trainee),
         timed(EpisodeBatch, "step", trainee),
-        timed(Rule, "observe", features),
+        timed(Observer, "observe", features),
     ):
         total = seconds(lambda: train(0, args, model, optimizer, reporter))
     return (total - sum(trainee) + sum(features)) / total

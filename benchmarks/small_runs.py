@@ -25,7 +25,7 @@ from torch import Tensor
 
 import lrpilot
 from benchmarks.small_problems import OPTIMIZERS, Problem, Trial, draw
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.schedule import warmup_and_decay
 
 SWEEPS = Path(__file__).with_name("small_sweeps.json")
 REPORTED = range(1000, 2000)  # develop on other seeds

@@ -36,15 +36,15 @@ def race(count, steps, rounds, **options):
     env.reset(seed=0)
     batch = env.unwrapped.batch
     for episode in batch.episodes.values():
-        rule = episode.rule
-        rule.decision, rule.level = (decisions - rounds) // 2, 1e-3
-        rule.end = round(rule.total_steps * (rule.decision / decisions) ** 2)
-        episode.driver.step = rule.end
+        schedule = episode.schedule
+        schedule.decision, schedule.level = (decisions - rounds) // 2, 1e-3
+        schedule.end = round(schedule.total_steps * (schedule.decision / decisions) ** 2)
+        episode.controller.step = schedule.end
     task, taken = batch.trainee_rows[0][0].task, []
 
     def ours():
         env.step(np.zeros(env.action_space.shape))
-        taken.append(rule.end - rule.begin)
+        taken.append(schedule.end - schedule.begin)
 
     loops = [plain_loop(task, steps, seed) for seed in range(count)]
     times = side_by_side({"plain": lambda: [loop() for loop in loops], "ours": ours}, rounds)

@@ -26,7 +26,7 @@ from torch import Tensor
 
 import lrpilot
 from benchmarks.loop_problems import Loop, Trial, draw
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.schedule import warmup_and_decay
 
 BASELINES = Path(__file__).with_name("loop_baselines.json")
 REPORTED = range(1000, 1500)  # develop on other seeds

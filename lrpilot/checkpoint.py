@@ -13,9 +13,9 @@ from gymnasium.vector import VectorEnv
 
 from lrpilot.control.actor import Actor, ActorSpec
 from lrpilot.control.controls import ACTIONS
-from lrpilot.control.features import ALL_FEATURES, LEVEL_FEATURES
 from lrpilot.control.formats import FORMAT, upgraded_checkpoint
 from lrpilot.control.formulations import PILOT
+from lrpilot.control.rules import ALL_FEATURES, LEVEL_FEATURES
 from lrpilot.errors import UserError
 from lrpilot.files import write_atomically
 

@@ -1,123 +1,28 @@
 """An optimizer with no settings: whitened AdamW, steered by a trained controller."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lrpilot import checkpoint as checkpoints
 from lrpilot.control.controls import ROLES
-from lrpilot.control.driver import EpisodeDriver
+from lrpilot.control.schedule import Controls
 from lrpilot.errors import UserError
 from lrpilot.fields import NOT_NEGATIVE
-from lrpilot.optim import format_1, moments, stored
-from lrpilot.optim.best import BestWeights
-from lrpilot.optim.shards import is_sharded
-from lrpilot.optim.whitened_adamw import DEFAULTS, WhitenedAdamW
-from lrpilot.scheduler import PilotLR
-from lrpilot.watch import misuse
-from lrpilot.watch.ending import Ending
-from lrpilot.watch.losses import mean_of
-from lrpilot.watch.roles import embedding_tables, matched, roles_by_name
-from lrpilot.watch.traits import Traits
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_PATIENCE = 12  # losses in a row that are not finite, before our own steps are suspected
-_REPAIR_EVERY = 10  # steps
+from lrpilot.optim import budget, stored
+from lrpilot.optim.step import WhitenedAdamW
+from lrpilot.steering import Steering
+from lrpilot.watch import history, misuse
+from lrpilot.watch.describe import describe
+from lrpilot.watch.ending import BestWeights
+from lrpilot.watch.probe import SampledWeights, any_gradient
+from lrpilot.watch.roles import embedding_tables, idle_networks, matched, roles_by_name
+from lrpilot.watch.signals import ClippingMeter
 
 
-class Unsteered(WhitenedAdamW):
-    """`Pilot` without its controller, for the environments, which bring their own."""
-
-    lrpilot_traits = Traits(adaptive=True, follows_rate=True, sums_momentum=False)
-
-    def __init__(
-        self, model: nn.Module, groups: list[dict[str, Any]] | None = None, **to_roles: Any
-    ) -> None:
-        groups = groups or _groups(model, _roles(model, apart=True, **to_roles))
-        super().__init__(groups, model, embedding_tables(model))
-
-    def follow(self, driver: EpisodeDriver, not_finite_before: int) -> None:
-        """After each step that the driver has counted."""
-        latest = driver.history[-2:]  # a decision may follow a back-off at the same step
-        streak = driver.alarm.not_finite if driver.alarm else 0
-        if any((row["step"], row["reason"]) == (driver.step, "back-off") for row in latest):
-            self.go_back()
-        elif streak and streak % _PATIENCE == 0 and not driver.finished:
-            self.try_going_back()
-        if driver.not_finite > not_finite_before or driver.step % _REPAIR_EVERY == 1:
-            self.repair_statistics()
-
-
-def _roles(model: nn.Module, **to_roles: Any) -> dict[str, str]:
-    """Frozen weights are included, so that they learn once they are thawed."""
-    if not isinstance(model, nn.Module):
-        several = isinstance(model, list | tuple) and any(isinstance(m, nn.Module) for m in model)
-        cure = "Wrap several modules in nn.ModuleList." if several else "For a Task, give optimizer=lrpilot.Pilot."
-        raise UserError(
-            f"Pilot takes the model itself, not a {type(model).__name__}: "
-            f"Pilot(model, total_steps). {cure}"
-        )
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise UserError("The model has no weights that require a gradient. Unfreeze some.")
-    return roles_by_name(model, frozen=True, **to_roles)
-
-
-def _groups(
-    model: nn.Module,
-    roles: dict[str, str],
-    lr_scale: Mapping[str, float] | None = None,
-    weight_decay: float | None = None,
-) -> list[dict[str, Any]]:
-    """One for each role and factor on the rate."""
-    scales = matched(model, "lr_scale", lr_scale or {}, '{"backbone.*": 0.1}')
-    for pattern, scale in (lr_scale or {}).items():
-        misuse.check(f"lr_scale[{pattern!r}]", "None" if scale is None else scale, NOT_NEGATIVE)
-    misuse.check("weight_decay", weight_decay, NOT_NEGATIVE)
-    parts: dict[tuple[str, float], list[Tensor]] = {}
-    for name, role in roles.items():
-        weight = model.get_parameter(name)
-        parts.setdefault((role, float(scales.get(id(weight), 1))), []).append(weight)
-    fixed = {} if weight_decay is None else {"weight_decay": weight_decay, "fixed": "weight_decay"}
-    return [
-        {"params": weights, "role": role, "lr": DEFAULTS["lr"] * scale} | fixed
-        for (role, scale), weights in parts.items()
-    ]
-
-
-class _Steering(PilotLR):
-    """The integrations drive it as they do any PilotLR, so all that follows a loss is here."""
-
-    optimizer: "Pilot"
-
-    def _introduction(self) -> str:
-        length = f"for {self.total_steps:,} steps" if self.total_steps else "until decay()"
-        return f"Pilot trains {length}, and sets the rates, the momentum and the weight decay."
-
-    def _advance(self, steps: int) -> None:
-        was_finished, not_finite = self.finished, self._driver.not_finite
-        super()._advance(steps)
-        self.optimizer.follow(self._driver, not_finite)
-        self.optimizer.ending.after_step(self.last_epoch, self.finished and not was_finished)
-
-    def observe_validation(self, loss: Tensor | float, maximize: bool = False) -> None:
-        super().observe_validation(loss, maximize)
-        value = float(mean_of(loss))
-        self.optimizer.ending.validate(self.last_epoch, -value if maximize else value)
-
-    def mean_over_ranks(self, values: list[float]) -> list[float]:
-        self._ranks.meet(self._asked_steps)
-        row = torch.tensor([1.0, *values], dtype=torch.float64, device="cpu")
-        count, *totals = self._ranks.total(row).tolist()
-        return [total / count for total in totals]
-
-
-class Pilot(Unsteered):
+class Pilot(Steering, WhitenedAdamW):
     """Trains a model with no rate, schedule or weight decay to choose. Call `step(loss=loss)`.
 
     Args:
@@ -150,29 +55,125 @@ class Pilot(Unsteered):
         roles: Mapping[str, str] | None = None,
     ) -> None:
         found = _roles(model, apart=True, example=example, roles=roles)
-        super().__init__(model, _groups(model, found, lr_scale, weight_decay))
-        self._format_1_groups = [
-            [name for name in whole if whole[name] == role]
-            for whole in [_roles(model, example=example, roles=roles)]
-            for role in ROLES
-            if role in whole.values()
-        ]
-        path = checkpoints.SHIPPED_PILOT if checkpoint is None else checkpoint
-        self.scheduler = _Steering(
-            self,
-            total_steps,
-            steps_per_epoch=steps_per_epoch,
-            checkpoint=path,
-            max_lr=max_lr,
-            back_off=back_off,
-            process_group=process_group,
-            weight_decay=True,
-            verbose=verbose,
+        super().__init__(
+            _groups(model, found, lr_scale, weight_decay), model, embedding_tables(model)
         )
-        self.scheduler._controller = str(checkpoint or "the shipped one")
-        self.scheduler._writer.unit = DEFAULTS["lr"]
-        self.scheduler._write_controls()
-        self.ending = Ending(model, self.scheduler._ranks, BestWeights() if keep_best else None)
+        plan = (total_steps, steps_per_epoch, checkpoint, max_lr, back_off, process_group)
+        self._start_steering(self, describe(self), *plan)
+        if self._controller.schedule.kind == "direct":
+            raise UserError(
+                f"{checkpoint} observes validation data, which Pilot does not have. Train another "
+                "with --trainee-optimizer pilot."
+            )
+        self._sampled, self._clipping = (
+            SampledWeights.choose(self.param_groups),
+            ClippingMeter(self),
+        )
+        self._best = BestWeights(model, self._ranks) if keep_best else None
+        self._verbose, self._overruled = verbose, weight_decay is not None or bool(lr_scale)
+        self.ends_itself = True  # else `keep_best` waits for `finish`, as the integrations need
+        self._written: list[tuple[Any, ...]] = []
+        # In the first stored format, a frozen network beside the model counted for depth.
+        whole = _roles(model, example=example, roles=roles) if idle_networks(model) else found
+        self._format_1_groups = list(
+            filter(None, ([n for n in whole if whole[n] == r] for r in ROLES))
+        )
+        self._first_decision()
+
+    @torch.compiler.disable
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], Any] | None = None, loss: Tensor | float | None = None
+    ) -> Any:
+        """`loss` is the batch's. A closure's counts, unless one has been given or observed."""
+        if closure is not None and not callable(closure):
+            closure, loss = None, closure
+        with torch.enable_grad():
+            result = None if closure is None else closure()
+        if not any(group["lr"] for group in self.param_groups):
+            self.prepare()  # torch.distributed.checkpoint makes the state by a step at a rate of 0
+            return result
+        if loss is None and not self._signals.observed and isinstance(result, Tensor | float):
+            loss = result
+        if loss is not None:
+            self.observe(loss)
+        self._heed_changes()
+        if not self._run.steps:
+            self._before_first_step()
+
+        # A decision reads a sample of the weights before and after the step, and of the gradient.
+        controller = self._controller
+        if deciding := controller.decides_after(1):
+            self.find_constraints()
+            self._sampled = self._sampled.follow(self.param_groups)
+            probe, first = self._sampled.probe, controller.schedule.decision == 1
+            before, gradient = probe.weights(), probe.gradients()
+            has_gradient = not first or any_gradient(self.param_groups)
+
+        clipped, was_finished = self._clipping.take(), controller.finished
+        measured = self.descend(controller.limits().drop)
+        blew_up = self._update(measured, clipped, self._clipping.accumulation)
+
+        if deciding:
+            reading = self._sampled.reading([before, probe.weights(), gradient])
+            reading.has_gradient = has_gradient
+            controller.retell(controller.schedule.traits._replace(pretrained=self._run.trained))
+            self._decide(reading)
+        self.recover(blew_up, controller.not_finite_in_a_row, controller.may_go_back)
+        if self._best:
+            ends = self.ends_itself and controller.finished and not was_finished
+            self._best.after_step(controller.step, ends)
+        self._write_controls()
+        return result
+
+    def _write_controls(self) -> None:
+        self._heed_changes(refuse=False)
+        self.set_controls(self._controller.controls(), self._controller.schedule.max_lr)
+        self._written = [(g, g["lr"], g["betas"], g["weight_decay"]) for g in self.param_groups]
+
+    def _heed_changes(self, refuse: bool = True) -> None:
+        """A momentum or a weight decay that the user has set stays theirs. A rate cannot."""
+        for group, (same, rate, betas, decay) in zip(
+            self.param_groups, self._written, strict=False
+        ):
+            if group is not same:  # a state has been loaded
+                continue
+            if refuse and group["lr"] != rate:
+                raise UserError(misuse.OTHER_WRITER)
+            fixed = set(group.get("fixed", "").split())
+            fixed |= {"momentum"} if group["betas"][0] != betas[0] else set()
+            # By identity, since the user's 0 may replace one of ours.
+            fixed |= {"weight_decay"} if group["weight_decay"] is not decay else set()
+            if fixed:
+                group["fixed"] = " ".join(sorted(fixed))
+
+    def _before_first_step(self) -> None:
+        """The first weights may have changed since the set-up: by a file, or by DDP's rank 0."""
+        if not any(w.grad is not None for group in self.param_groups for w in group["params"]):
+            return
+        self._controller.retell(describe(self))
+        # Ranks that share weights must whiten alike, though their batches differ in size.
+        uses = self._counter.uses()
+        self._ranks.meet(self._asked_steps)
+        row = torch.tensor([1.0, *uses.values()], dtype=torch.float64, device="cpu")
+        count, *totals = self._ranks.total(row).tolist()
+        self._run.uses = {name: total / count for name, total in zip(uses, totals, strict=True)}
+        if self._verbose:
+            length = history.length_of(self._controller)
+            self._say(
+                f"Pilot trains {length}, and sets the rates, the momentum and the weight decay."
+            )
+
+    def observe_validation(self, loss: Tensor | float, maximize: bool = False) -> None:
+        """Of the weights that the model holds now. `maximize` is for a measure such as accuracy."""
+        super().observe_validation(loss, maximize)
+        if self._best:
+            self._best.validate(self._controller.step, self._signals.validations[-1])
+
+    def finish(self) -> None:
+        """With `keep_best`, for a run that stops early: put the best weights into the model."""
+        if self._best:
+            self._ranks.meet(self._asked_steps)
+            self._best.finish(self._controller.step)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         try:
@@ -185,155 +186,108 @@ class Pilot(Unsteered):
                 "requires_grad_(True) on them, and leave add_param_group out."
             ) from error
 
+    def _named_rates(self, controls: Controls, max_lr: float) -> dict[str, float]:
+        groups = self.param_groups
+        rates = [controls.rate_of(g.get("role"), g.get("scale", 1.0), max_lr) for g in groups]
+        return history.fastest(groups, rates)
+
+    def __repr__(self) -> str:
+        """With all that it has done to the weights besides its steps."""
+        controller, lines = self._controller, self._status()
+        if steps := [str(e["step"]) for e in controller.history if e["reason"] == "back-off"]:
+            lines.append(f"undid its recent steps after a blow-up, at step {', '.join(steps)}")
+        if controller.not_finite:
+            lines.append(f"skipped batches whose loss was not finite: {controller.not_finite}")
+        lines += [self._best.summary()] if self._best else []
+        return "Pilot(\n" + "".join(f"  {line}\n" for line in lines) + ")"
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"sampled": self._sampled.state()}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        self._sampled = SampledWeights.from_state(self.param_groups, state["sampled"])
+        self._controller.retell(self._controller.schedule.traits._replace(is_pilot=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        self._heed_changes(refuse=False)
+        more = {"steering": self.steering_state(), "best": self._best and self._best.state()}
+        return stored.save(self, more, self._best and self._best.weights)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The run keeps its options, but for a new `total_steps`, `max_lr` or `keep_best=True`."""
+        given = self._options()
+        more = stored.load(self, state_dict, self._format_1_groups)
+        if self._run.uses:
+            self._counter.stop()
+        if more["best"]:
+            self._best = BestWeights(self._model, self._ranks)
+            self._best.load(more["best"], more["best_weights"])
+        self.load_steering(more["steering"])
+        if self._overruled and self._options() != given:
+            self._warn(misuse.STORED_OPTIONS)
+
+    def _options(self) -> list[tuple[float, float | None]]:
+        """Each group's factor on the rate, and the weight decay that it was given."""
+        return [
+            (group.get("scale", 1.0), group["weight_decay"] if group.get("fixed") else None)
+            for group in self.param_groups
+        ]
+
     def __getstate__(self) -> dict[str, Any]:
-        steering = (self.scheduler.state_dict(), self.scheduler._ranks.given)
-        own = {"ending": self.ending, "_format_1_groups": self._format_1_groups}
-        return super().__getstate__() | own | {"steering": (*steering, self.scheduler._asked_steps)}
+        """Without the hooks and the wrappers that have been put on it."""
+        own = vars(self).keys() - {"step", "_counter", "_written"}
+        return {key: vars(self)[key] for key in own if not key.startswith("_optimizer_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` comes here too, with the groups and the state alone."""
         super().__setstate__(state)
-        if (steering := self.__dict__.pop("steering", None)) is not None:
-            saved, group, length = steering  # which holds its controller, so no file is needed
-            self.scheduler = _Steering(
-                self,
-                length,
-                checkpoint=checkpoints.SHIPPED_PILOT,
-                process_group=group,
-                weight_decay=True,
-                verbose=False,
-            )
-            self.scheduler.load_state_dict(saved)
-            self.ending.ranks = self.scheduler._ranks
+        if "_model" in state:
+            self._counter, self._written = budget.UseCounter(self._model), []
+            if self._run.uses:
+                self._counter.stop()
 
-    def __repr__(self) -> str:
-        lines = "".join(f"  {line}\n" for line in self._changes())
-        return f"Pilot(\n  {self.scheduler._status()}{lines})"
 
-    def _changes(self) -> list[str]:
-        """What it has done to the weights, besides its steps."""
-        driver = self.scheduler._driver
-        steps = [str(row["step"]) for row in driver.history if row["reason"] == "back-off"]
-        lines = [f"undid its recent steps after a blow-up, at step {', '.join(steps)}"] * bool(steps)
-        if driver.not_finite:
-            lines.append(f"skipped batches whose loss was not finite: {driver.not_finite}")
-        return lines + self.ending.summary()
+def unsteered(model: nn.Module, **to_roles: Any) -> WhitenedAdamW:
+    """`Pilot` without its controller, for the environments, which bring their own."""
+    groups = _groups(model, _roles(model, apart=True, **to_roles))
+    return WhitenedAdamW(groups, model, embedding_tables(model))
 
-    @torch.compiler.disable
-    def step(  # type: ignore[override]
-        self, closure: Callable[[], Any] | None = None, loss: Tensor | float | None = None
-    ) -> Any:
-        """`loss` is the batch's. A closure's counts, unless one has been given or observed."""
-        if closure is not None and not callable(closure):
-            closure, loss = None, closure
-        self.scheduler._writer.heed_changes()
-        if self.scheduler._writer.overwritten():
-            raise UserError(misuse.OTHER_WRITER)
-        result = self._step(closure)
-        unheard = loss is None and not self.scheduler._losses.observed
-        self.scheduler.step(result if unheard and isinstance(result, Tensor | float) else loss)
-        return result
 
-    def observe(self, loss: Tensor | float) -> None:
-        """Hand over a loss where `step` is called for you. Those of one step are averaged."""
-        self.scheduler.observe(loss)
+def _roles(model: nn.Module, **to_roles: Any) -> dict[str, str]:
+    """Frozen weights are included, so that they learn once they are thawed."""
+    if not isinstance(model, nn.Module):
+        several = isinstance(model, list | tuple) and any(isinstance(m, nn.Module) for m in model)
+        cure = (
+            "Wrap several modules in nn.ModuleList."
+            if several
+            else "For a Task, give optimizer=lrpilot.Pilot."
+        )
+        raise UserError(
+            f"Pilot takes the model itself, not a {type(model).__name__}: "
+            f"Pilot(model, total_steps). {cure}"
+        )
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("The model has no weights that require a gradient. Unfreeze some.")
+    return roles_by_name(model, frozen=True, **to_roles)
 
-    def observe_validation(self, loss: Tensor | float, maximize: bool = False) -> None:
-        """Of the weights that the model holds now. `maximize` is for a measure such as accuracy."""
-        self.scheduler.observe_validation(loss, maximize)
 
-    def finish(self) -> None:
-        """With `keep_best`, for a run that stops early: put the best weights into the model."""
-        self.scheduler._ranks.meet(self.scheduler._asked_steps)
-        self.ending.finish(self.scheduler.last_epoch)
-
-    def replan(self, total_steps: int | None) -> None:
-        """Plan the rest of the run for a new length, which counts the steps so far."""
-        self.scheduler.replan(total_steps)
-
-    def decay(self, steps: int | None = None) -> int:
-        """Bring the rate down to zero from here. Returns how many steps are left to train."""
-        return self.scheduler.decay(steps)
-
-    @property
-    def finished(self) -> bool:
-        return self.scheduler.finished
-
-    @property
-    def history(self) -> list[dict[str, Any]]:
-        """A row for each event, for `pandas.DataFrame(optimizer.history)`."""
-        return self.scheduler.history
-
-    def plot(self, path: str | os.PathLike | None = None) -> "Figure":
-        return self.scheduler.plot(path)
-
-    def _agreed(self, uses: dict[str, float]) -> dict[str, float]:
-        return dict(zip(uses, self.scheduler.mean_over_ranks(list(uses.values())), strict=True))
-
-    def state_dict(self) -> dict[str, Any]:
-        state, names, entries = super().state_dict(), self._names(), self._entries()
-        state["state"], apart = stored.taken_apart(state["state"])
-        ending = self.ending.state()
-        sharded = any(is_sharded(entry.weight) for entry in entries)
-        if sharded and ending["best"]:
-            best = ending["best"]["weights"]
-            for i, own in state["state"].items():
-                if own and is_sharded(weight := entries[i].weight):
-                    own["best"] = best.get(names.get(id(weight)), weight.detach())
-            ending["best"]["weights"] = {k: v for k, v in best.items() if not is_sharded(v)}
-        shared = ending | {
-            "run": self._run and dataclasses.asdict(self._run),
-            "apart": apart,
-            "groups": [[names.get(id(w)) for w in group["params"]] for group in self.param_groups],
-            "fixed": [group.get("fixed", "") for group in self.param_groups],
-            "steering": self.scheduler.state_dict(),
-        }
-        for group in state["param_groups"]:
-            group.pop("fixed", None)
-        # A load with full_state_dict=True wants all of an optimizer's tensors on one device.
-        beside = sharded or not self.scheduler.last_epoch
-        device = entries[0].weight.device if beside else "cpu"
-        state["param_groups"][0]["pilot"] = stored.packed(shared, device)
-        return state
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        first, *others = state_dict["param_groups"]
-        if "pilot" not in first:
-            raise UserError(
-                "This is not the state of a Pilot. To go on from another optimizer's run, load the "
-                "model alone."
-            )
-        groups = [{key: first[key] for key in first if key != "pilot"}, *others]
-        stepped = any(state and state["step"] > 0 for state in state_dict["state"].values())
-        shared = stored.unpacked(first["pilot"], stepped)
-        keys = [key for group in groups for key in group["params"]]
-        if any(isinstance(key, int) for key in keys):
-            self._regroup(shared.get("groups", self._format_1_groups), groups)
-        super().load_state_dict(state_dict | {"state": {}, "param_groups": groups})
-        entries, names = self._entries(), self._names()
-        states = {i: state_dict["state"][key] for i, key in enumerate(keys) if state_dict["state"].get(key)}
-        by_position = [names.get(id(entry.weight), "") for entry in entries]
-        if "format" not in shared:
-            shared, states = format_1.upgraded(shared, states, by_position, self._model)
-        trained = bool(shared["run"] and shared["run"]["trained"])
-        for i, saved in states.items():
-            saved, (_, group, weight) = saved | shared["apart"].get(i, {}), entries[i]
-            if not (trained and moments.is_matrix(group, weight)):
-                saved.pop("start", None)
-            self.state[weight] = stored.own_state_from(saved, weight)
-        for group, fixed in zip(self.param_groups, shared.get("fixed", ()), strict=False):
-            group["fixed"] = fixed
-        self._run = shared["run"] and stored.run_from(shared["run"], [e.weight for e in entries])
-        if self._run and self._run.uses:
-            self._counter.stop()
-        shards = {by_position[i]: states[i].get("best") for i in states if is_sharded(entries[i].weight)}
-        self.ending.load(shared, shards)
-        self.scheduler.load_state_dict(shared["steering"])
-
-    def _regroup(self, saved: list[list[str | None]], groups: list[dict[str, Any]]) -> None:
-        """Take on a stored run's groups, which depend on its options and on what was frozen."""
-        held = {id(entry.weight) for entry in self._entries()}
-        weights = {name: w for name, w in self._model.named_parameters() if id(w) in held}
-        names = [name for some in saved for name in some]
-        if len(names) == len(held) and set(names) == set(weights) and len(saved) == len(groups):
-            self.param_groups[:] = [{"params": [weights[name] for name in some]} for some in saved]
+def _groups(
+    model: nn.Module,
+    roles: dict[str, str],
+    lr_scale: Mapping[str, float] | None = None,
+    weight_decay: float | None = None,
+) -> list[dict[str, Any]]:
+    """One for each role and factor on the rate."""
+    scales = matched(model, "lr_scale", lr_scale or {}, '{"backbone.*": 0.1}')
+    for pattern, scale in (lr_scale or {}).items():
+        misuse.check(f"lr_scale[{pattern!r}]", "None" if scale is None else scale, NOT_NEGATIVE)
+    misuse.check("weight_decay", weight_decay, NOT_NEGATIVE)
+    parts: dict[tuple[str, float], list[Tensor]] = {}
+    for name, role in roles.items():
+        weight = model.get_parameter(name)
+        parts.setdefault((role, float(scales.get(id(weight), 1))), []).append(weight)
+    fixed = {} if weight_decay is None else {"weight_decay": weight_decay, "fixed": "weight_decay"}
+    return [
+        {"params": weights, "role": role, "scale": scale} | fixed
+        for (role, scale), weights in parts.items()
+    ]

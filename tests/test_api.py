@@ -17,7 +17,7 @@ from support import ROOT, make, run
 import lrpilot
 from lrpilot import checkpoint, cli, wrappers
 from lrpilot.control.controls import ROLES
-from lrpilot.control.features import ALL_FEATURES
+from lrpilot.control.rules import ALL_FEATURES
 from lrpilot.flags import FlagParser
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

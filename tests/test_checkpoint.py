@@ -10,7 +10,7 @@ import torch
 from support import ROOT, run, settings
 
 from lrpilot import checkpoint
-from lrpilot.control.features import ALL_FEATURES
+from lrpilot.control.rules import ALL_FEATURES
 from lrpilot.errors import UserError
 from lrpilot.run.cluster import Cluster
 from lrpilot.run.inheritance import inherited

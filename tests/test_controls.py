@@ -8,7 +8,8 @@ from support import make, make_vec, settings
 
 from lrpilot import checkpoint, param_groups
 from lrpilot.commands.compare.settings import Job
-from lrpilot.control.controls import ROLES, Controls
+from lrpilot.control.controls import ROLES
+from lrpilot.control.schedule import Controls
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play

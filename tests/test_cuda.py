@@ -19,7 +19,8 @@ from torch import nn
 from lrpilot import Pilot, PilotLR, checkpoint, param_groups
 from lrpilot.commands.compare.loop import train
 from lrpilot.commands.compare.methods import pilot_lr
-from lrpilot.control.controls import ROLES, Controls
+from lrpilot.control.controls import ROLES
+from lrpilot.control.schedule import Controls
 from lrpilot.envs import ENV_IDS
 from lrpilot.tasks.family.basic import fresh_or_trained
 from lrpilot.tasks.making import find_device, make_task

@@ -13,8 +13,8 @@ from benchmarks.small_problems import OPTIMIZERS, Problem, Trial, draw
 from lrpilot import PilotLR, checkpoint, param_groups
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import PILOT, make_rule
+from lrpilot.control.schedule import warmup_and_decay
 from lrpilot.control.stored import check_state, controls_of
-from lrpilot.control.timetable import warmup_and_decay
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pilot")
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lrpilot import Pilot, PilotLR, param_groups
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.schedule import warmup_and_decay
 from lrpilot.tasks.family.unusual import Sine
 
 STEPS = 200

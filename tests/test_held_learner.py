@@ -14,7 +14,7 @@ import train
 from environment import create_vector_env
 from lrpilot import param_groups
 from lrpilot.control.controls import ACTIONS, ROLES
-from lrpilot.control.features import ALL_FEATURES
+from lrpilot.control.rules import ALL_FEATURES
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.playing import play

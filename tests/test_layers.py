@@ -18,8 +18,8 @@ flags data
 control
 optim
 watch checkpoint rl
-scheduler
-pilot
+steering
+scheduler pilot
 integrations tasks
 trainees
 envs wrappers

@@ -12,9 +12,10 @@ from scheduler_runs import Run, assert_close, through_a_file
 from torch import nn
 
 from lrpilot import PilotLR, checkpoint, param_groups
-from lrpilot.control.overfitting import BRAKE, OverfitBrake
+from lrpilot.control.overfitting import OverfitBrake
+from lrpilot.control.schedule import warmup_and_decay
 from lrpilot.control.stored import rates_of
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.validation import BRAKE
 from lrpilot.data import load_splits
 
 STEPS = 320

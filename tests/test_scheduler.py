@@ -12,8 +12,8 @@ from support import ROOT, lively_checkpoint, make
 from torch import nn
 
 from lrpilot import PilotLR, checkpoint
+from lrpilot.control.schedule import warmup_and_decay
 from lrpilot.control.stored import check_state, rates_of
-from lrpilot.control.timetable import warmup_and_decay
 from lrpilot.envs import DISCRETE, ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.tasks.examples import BatchOrder

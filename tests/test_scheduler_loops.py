@@ -15,7 +15,7 @@ from torch.optim import SGD, lr_scheduler
 
 from lrpilot import checkpoint
 from lrpilot.commands.export import _read_state
-from lrpilot.control.all_controls import ACTIONS
+from lrpilot.control.controls import ACTIONS
 from lrpilot.control.driver import EpisodeDriver
 from lrpilot.control.formulations import FORMULATIONS, make_rule
 from lrpilot.control.stored import controls_of

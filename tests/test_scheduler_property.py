@@ -13,7 +13,7 @@ from torch import nn, optim
 
 from lrpilot import param_groups
 from lrpilot.control.all_controls import REACH
-from lrpilot.control.level import LEVEL_BOUNDS
+from lrpilot.control.schedule import LEVEL_BOUNDS
 
 OPTIMIZERS = [
     partial(optim.AdamW, fused=True),

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lrpilot import PilotLR, param_groups
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.schedule import warmup_and_decay
 
 STEPS = 200
 TEACHER = torch.randn(20, 5, generator=torch.Generator().manual_seed(0))

@@ -10,7 +10,7 @@ import torch
 from support import run, settings
 
 from lrpilot import checkpoint
-from lrpilot.control.features import ALL_FEATURES
+from lrpilot.control.rules import ALL_FEATURES
 from lrpilot.tasks.family.basic import fresh_or_trained
 from main import build_model
 from scripts.supervised.imitate import imitate, informative, level_costs

@@ -8,8 +8,8 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import make, make_vec
 
-from lrpilot.control.direct import DIRECT_FEATURES
 from lrpilot.control.formulations import FORMULATIONS
+from lrpilot.control.rules import DIRECT_FEATURES
 from lrpilot.envs import DISCRETE
 from lrpilot.tasks.tensors import OptimizerSpec
 from lrpilot.trainees.row_optimizer import RowOptimizer

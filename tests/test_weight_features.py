@@ -9,9 +9,9 @@ from torch import nn
 
 from lrpilot import PilotLR
 from lrpilot.control.all_controls import MOST_REACH
-from lrpilot.control.blow_up import BlowUpAlarm
 from lrpilot.control.controls import ACTIONS
-from lrpilot.control.features import ALL_FEATURES
+from lrpilot.control.guards import BlowUpAlarm
+from lrpilot.control.rules import ALL_FEATURES
 
 
 class Scripted(PilotLR):

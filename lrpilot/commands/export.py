@@ -84,7 +84,7 @@ def _read_state(path: str) -> dict[str, Any]:
 
 
 def _recording(state: dict[str, Any], /, **source: Any) -> Recording:
-    max_lr = check_state(state)["rule"].get("max_lr", math.inf)
+    max_lr = check_state(state)["controller"]["schedule"].get("max_lr", math.inf)
     return Recording(controls_of(state), source | {"version": __version__}, max_lr)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lrpilot.control.controls import ROLES, Controls
+from lrpilot.control.controls import ROLES
+from lrpilot.control.schedule import Controls
 
 # How each kind of file begins, by which an earlier one is known.
 OPENINGS = {

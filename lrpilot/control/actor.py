@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lrpilot.control.controls import ACTIONS
-from lrpilot.control.features import ALL_FEATURES, LEVEL_FEATURES, SHAPES
+from lrpilot.control.rules import ALL_FEATURES, LEVEL_FEATURES, SHAPES
 from lrpilot.control.stats import RunningStats
 
 # The smallest Gaussian whose entropy is not negative, and a margin for float32.

@@ -1,4 +1,4 @@
-"""The table of controls, and what a controller sets at one optimizer step."""
+"""The table of what a controller sets."""
 
 from typing import NamedTuple
 
@@ -30,13 +30,3 @@ CONTROLS = {
 # The environment's action. Only the level's step compounds; `action_range` bounds it.
 ACTIONS = ("level_step", *CONTROLS)
 LEVEL_STEP_NOISE = 0.05  # held, it moves the level at which the controller settles by about 0.3
-
-
-class Controls(NamedTuple):
-    rate: float  # the level times the base schedule
-    factors: tuple[float, ...] = EVEN  # on the rate, for each of ROLES
-    momentum: float | None = None  # None keeps the optimizer's own
-    weight_decay: float | None = None  # of the matrices, as AdamW takes it; likewise
-
-    def rate_of(self, role: str | None) -> float:
-        return self.rate * self.factors[ROLES.index(role)] if role in ROLES else self.rate

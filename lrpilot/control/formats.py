@@ -47,20 +47,38 @@ def upgraded_run(state: Stored) -> Stored:
     """A scheduler's state, unpacked."""
     if state["format"] < 4:
         state = _named(state)
-    return _measured(state) if state["format"] < 5 else state
+    return _in_sections(state) if state["format"] < 5 else state
 
 
-def _measured(state: Stored) -> Stored:
-    """Format 5 measures every step. The guards of the earlier ones start anew."""
-    history, gauge = state.get("history", []), state.get("gauge") or {}
+def _in_sections(state: Stored) -> Stored:
+    """Format 4 stored the live objects. The guards that measure steps start anew."""
+    rule, history = state["rule"], state.get("history", [])
+    plan, brake = rule.get("timetable", {}), state.get("brake") or {}
+    schedule = rule | plan | {"quick_start": plan.get("prompt", False)}
+    if rule["kind"] == "direct":
+        schedule["previous_level"] = rule["level"]
+    momentum = rule.get("own_momentum")
+    controller = {
+        "run": state,
+        "schedule": schedule,
+        "traits": rule | {"momentum": momentum, "first_momentum": momentum or 0.0},
+        "band": {"probing": (state.get("gauge") or {}).get("probing", False)},
+        "alarm": state["alarm"],
+        "validation": rule.get("validation", {}) | brake | {"values": state.get("validations", [])},
+        "predictions": rule,
+        "actions": state["action_names"],
+    } | {key: rule.get(key) for key in ("loss", "motion", "by_role", "weights")}
+    controller["validation"]["brakes"] = int(brake.get("ceiling", math.inf) < math.inf)
+    if rule["kind"] != "all":
+        controller["band"] = None
+    # A validation was kept with the event before it, so the next event's step is the nearest known.
     ends = [entry["step"] for entry in history[1:]] + [state["last_epoch"]]
-    values = [entry.get("next_val_loss") for entry in history]
-    band = {"adaptive": state["rule"].get("adaptive", True), "probing": gauge.get("probing", False)}
+    pairs = zip(ends, (entry.get("next_val_loss") for entry in history), strict=False)
     return state | {
         "format": 5,
-        "band": band if state["rule"]["kind"] == "all" else None,
+        "controller": controller,
         "queued_rows": [[loss, 1, *[0] * 5] for loss in state.get("queued_losses", [])],
-        "validated": [[*pair] for pair in zip(ends, values, strict=False) if pair[1] is not None],
+        "validated": [[step, loss] for step, loss in pairs if loss is not None],
     }
 
 

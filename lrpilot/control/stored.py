@@ -1,77 +1,113 @@
-"""The state of a driver or a `PilotLR` as plain values, which load with `weights_only=True`.
+"""The stored state of a controller: plain values and tensors, which load with `weights_only=True`.
 
-The attributes of the driver and of its parts are the file format: renaming one needs a step in
-`formats.py`. One that a state lacks keeps its default.
+`LAYOUT` is the format. To rename an attribute, write its new name after the stored one, as in
+`level=peak_rate`, and files stay as they are. A key that a state lacks keeps its default.
 """
 
 import copy
-import dataclasses
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from lrpilot.control.all_controls import AllControlsRule
-from lrpilot.control.controls import ACTIONS, Controls
-from lrpilot.control.direct import DirectRule
-from lrpilot.control.driver import EpisodeDriver, replay
+from lrpilot.control.controller import Controller
+from lrpilot.control.controls import ACTIONS
 from lrpilot.control.formats import STATE_FORMAT, upgraded_run
-from lrpilot.control.level import LevelRule
-from lrpilot.control.rules import Rule
+from lrpilot.control.schedule import Controls, OptimizerTraits, Schedule
 from lrpilot.errors import UserError
 
-_KINDS: dict[str, type[Rule]] = {"level": LevelRule, "all": AllControlsRule, "direct": DirectRule}
+# By section: the part of the controller that it holds, and its keys.
+LAYOUT = {
+    "run": (
+        "",
+        "last_epoch=step losses history first_plan memorised not_finite not_finite_in_a_row",
+    ),
+    "schedule": (
+        "schedule",
+        """kind total_steps decisions action_range first_level steps_per_epoch max_lr open_ended
+        discrete quick_start probes level previous_level offsets previous_offsets decay_share
+        last_action scale decision begin end waited turn height ramp decaying""",
+    ),
+    "band": (
+        "band",
+        """probing steps loss deviation drop clipping slope slope_size widening highest_loss fallen
+        gained negative sensitivity weight_norm largest_weight moves""",
+    ),
+    "alarm": ("alarm", "first mean deviation streak"),
+    "validation": (
+        "validation",
+        "values ceiling brakes pending recent anchor lowest latest best gap first_gap",
+    ),
+    "predictions": ("observer", "predictions"),
+    "loss": ("observer.loss", "first last mean log_mean log_best"),
+    "motion": (
+        "observer.motion",
+        "start previous previous_move seen log_first_gradient log_gradient",
+    ),
+    "by_role": ("observer.by_role", "previous"),
+    "weights": ("observer.weights", "gradient step_per_rate size"),
+}
+TRAITS = """rate adaptive momentum has_roles first_momentum gain_boost decay_unit plain_steps is_sgd
+    is_pilot pretrained"""
 
 
-def _has_parts(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) or isinstance(value, EpisodeDriver)
+def _names(keys: str) -> dict[str, str]:
+    return {pair.partition("=")[0]: pair.rpartition("=")[2] for pair in keys.split()}
 
 
-def _export(value: Any) -> Any:
-    if _has_parts(value):
-        return {name: _export(part) for name, part in vars(value).items()}
-    return torch.tensor(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
+def _part(controller: Controller, path: str) -> Any:
+    return attrgetter(path)(controller) if path else controller
 
 
-def _restore(target: Any, state: Any) -> Any:
-    if not _has_parts(target) or state is None:
-        return state.cpu().numpy() if torch.is_tensor(state) else copy.deepcopy(state)
-    for name in vars(target).keys() & state.keys():
-        setattr(target, name, _restore(getattr(target, name), state[name]))
-    return target
+def _section(part: Any, keys: str) -> dict[str, Any]:
+    values = {key: getattr(part, name) for key, name in _names(keys).items()}
+    return {
+        key: torch.tensor(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
+        for key, value in values.items()
+    }
 
 
-def driver_state(driver: EpisodeDriver) -> dict[str, Any]:
-    state = _export(driver)
-    state["rule"]["kind"] = next(key for key in _KINDS if _KINDS[key] is type(driver.rule))
-    state["last_epoch"] = state.pop("step")  # PyTorch's name for it
-    return state | {"action_names": list(ACTIONS)}
+def controller_state(controller: Controller) -> dict[str, Any]:
+    """Without its actor. A guard that is turned off has the section None."""
+    parts = {name: (_part(controller, path), keys) for name, (path, keys) in LAYOUT.items()}
+    state = {name: part and _section(part, keys) for name, (part, keys) in parts.items()}
+    return state | {"traits": _section(controller.schedule.traits, TRAITS), "actions": [*ACTIONS]}
 
 
-def driver_from_state(state: dict[str, Any]) -> EpisodeDriver:
-    blank = EpisodeDriver(_KINDS[state["rule"]["kind"]](0, 0, 0.0, 0.0, 0.0), back_off=True)
-    driver = _restore(blank, state | {"step": state["last_epoch"]})
-    driver.brake = driver.alarm and driver.brake
-    for entry in driver.history:
+def controller_from(state: dict[str, Any]) -> Controller:
+    given, names = state["traits"], _names(TRAITS)
+    traits = OptimizerTraits(**{names[key]: given[key] for key in names if key in given})
+    blank = Schedule(state["schedule"]["kind"], traits, 0, 0, 0.0, 0.0)
+    controller = Controller(blank, back_off=state["alarm"] is not None)
+    for section, (path, keys) in LAYOUT.items():
+        stored = state[section] or {}
+        for key, name in _names(keys).items():
+            if key in stored:
+                value = stored[key]
+                value = value.cpu().numpy() if torch.is_tensor(value) else copy.deepcopy(value)
+                setattr(_part(controller, path), name, value)
+    for entry in controller.history:
         if isinstance(entry["action"], list):  # in the order of the table that it was saved under
-            named = dict(zip(state["action_names"], entry["action"], strict=True))
+            named = dict(zip(state["actions"], entry["action"], strict=True))
             entry["action"] = [named.get(name, 0.0) for name in ACTIONS]
-    return driver
+    return controller
 
 
-def packed(run: dict[str, Any]) -> dict[str, Any]:
+def packed(run: dict[str, Any], step: int) -> dict[str, Any]:
     """A scheduler's state, with the same keys at every step and for every controller.
 
     torch.distributed.checkpoint loads only into the keys and shapes that a fresh scheduler has. It
     takes a tuple as one value, whatever is inside.
     """
-    stamp = {"format": STATE_FORMAT}
-    return stamp | {"last_epoch": run["last_epoch"], "run": (stamp | run,)}
+    stamp = {"format": STATE_FORMAT, "last_epoch": step}
+    return stamp | {"run": (stamp | run,)}
 
 
 def check_state(state: Any) -> dict[str, Any]:
     """A scheduler's state of any format, unpacked and in the present one."""
-    if not isinstance(state, dict) or "format" not in state or not {"rule", "run"} & set(state):
+    known = isinstance(state, dict) and {"rule", "run", "controller"} & set(state)
+    if not known or "format" not in state:
         raise UserError("This is not the state of a PilotLR. Save `scheduler.state_dict()`.")
     if state["format"] > STATE_FORMAT:
         raise UserError(
@@ -82,9 +118,4 @@ def check_state(state: Any) -> dict[str, Any]:
 
 def controls_of(state: dict[str, Any]) -> list[Controls]:
     """Those of every step that a saved PilotLR has taken."""
-    return replay(driver_from_state(check_state(state)))
-
-
-def rates_of(state: dict[str, Any]) -> list[float]:
-    """The rate of every such step, for the fastest group and before any role's factor."""
-    return [controls.rate for controls in controls_of(state)]
+    return controller_from(check_state(state)["controller"]).replay()

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lrpilot.control.band import Limits, Measure
-from lrpilot.control.controls import Controls
+from lrpilot.control.features import Reading
 from lrpilot.control.formulations import FORMULATIONS
-from lrpilot.control.rules import Reading
+from lrpilot.control.guards import Limits, Signals
+from lrpilot.control.schedule import Controls
 from lrpilot.envs.choosing import at_drawn_length, episode_seed, make_tasks, which_task
 from lrpilot.envs.episode import DirectEpisode, Episode, LevelEpisode, env_spaces
 from lrpilot.envs.options import EnvOptions, checked_options
@@ -25,7 +25,7 @@ from lrpilot.tasks.family.draw import draw_task, with_pilot
 from lrpilot.tasks.making import find_device
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.average import WindowAverage
-from lrpilot.trainees.base import Trainees, measure_from
+from lrpilot.trainees.base import Trainees, signals_from
 from lrpilot.trainees.graph import side_by_side
 from lrpilot.trainees.plain import PlainTrainee
 from lrpilot.trainees.single import Trainee
@@ -49,7 +49,7 @@ class EpisodeBatch:
         self.env_id, self.device = env_id, find_device(device)
         self.options = [checked_options(env_id, keywords)] * size
         self.spaces = env_spaces(env_id, self.options[0])
-        self.direct = FORMULATIONS[env_id, "level"].rule.observes_validation
+        self.direct = FORMULATIONS[env_id, "level"].kind == "direct"
         self._scales = weakref.WeakKeyDictionary[BaseTask, RewardScale]()
         self._averages = weakref.WeakKeyDictionary[Trainees, WindowAverage]()
         self.episodes: dict[int, Episode] = {}
@@ -153,34 +153,51 @@ class EpisodeBatch:
         return sorted({step for i in rows for step in self.episodes[i].validation_steps})
 
     def _train(self, trainees: Trainees, rows: Rows) -> dict[str, Tensor]:
-        drivers = {row: self.episodes[i].driver for i, row in rows.items()}
+        controllers = {row: self.episodes[i].controller for i, row in rows.items()}
         pilot = trainees.pilot
 
         def set_limits() -> None:
-            measures = any(driver.alarm or driver.band for driver in drivers.values())
-            limits = [drivers[r].limits() if r in drivers else Limits() for r in range(trainees.size)]
+            measures = any(
+                controller.alarm or controller.band for controller in controllers.values()
+            )
+            limits = [
+                controllers[r].limits() if r in controllers else Limits()
+                for r in range(trainees.size)
+            ]
             trainees.limits = limits if measures else None
 
-        def guard(measures: list[Measure]) -> dict[int, list[Controls]]:
-            running = [row for row, driver in drivers.items() if driver.step < driver.rule.end]
-            not_finite = drivers[0].not_finite if pilot else 0
-            changed = [row for row in running if drivers[row].advance([measures[row]])]
-            if pilot is not None:
-                pilot.follow(drivers[0], not_finite)
+        def guard(signals: list[Signals]) -> dict[int, list[Controls]]:
+            running = [
+                row
+                for row, controller in controllers.items()
+                if controller.step < controller.schedule.end
+            ]
+            plans = {}
+            for row in running:
+                controller, events = controllers[row], len(controllers[row].history)
+                blew_up = controller.update([signals[row]])
+                if pilot is not None:
+                    pilot.recover(blew_up, controller.not_finite_in_a_row, controller.may_go_back)
+                if len(controller.history) > events:
+                    plans[row] = controller.plan()
             set_limits()
-            return {row: drivers[row].plan() for row in changed}
+            return plans
 
         set_limits()
         # A GPU is not held up for the guard: there a back-off comes at the window's end.
         guarded = not trainees.on_cuda and trainees.limits is not None
         guarded |= pilot is not None
-        plans = [drivers[row].plan() if row in drivers else [] for row in range(trainees.size)]
+        plans = [
+            controllers[row].plan() if row in controllers else [] for row in range(trainees.size)
+        ]
         window = trainees.train(plans, guard if guarded else None, self._validation_steps(rows))
         return vars(window) | self._score_window(trainees, [self.episodes[i] for i in rows])
 
     def _score_window(self, trainees: Trainees, episodes: list[Episode]) -> dict[str, Tensor]:
-        if episodes[0].options.stretches > 1 and not any(e.rule.finished for e in episodes):
-            if trainees not in self._averages or any(e.rule.decision == 1 for e in episodes):
+        if episodes[0].options.stretches > 1 and not any(
+            e.schedule.in_last_window for e in episodes
+        ):
+            if trainees not in self._averages or any(e.schedule.decision == 1 for e in episodes):
                 self._averages[trainees] = WindowAverage(trainees.model_tensors())
             self._averages[trainees].add()
             if any(episode.ends_stretch for episode in episodes):
@@ -267,15 +284,16 @@ def _finish_window(
     episode: Episode, trainees: Trainees, row: int, arrays: dict[str, np.ndarray], told: list[int]
 ) -> None:
     """`told` are the steps after which any of these trainees' rows was validated."""
-    driver, sample = episode.driver, arrays["sample"][row]
-    if unseen := driver.rule.end - driver.step:
+    controller, sample = episode.controller, arrays["sample"][row]
+    if unseen := controller.schedule.end - controller.step:
         losses, rest = (arrays[key][row, :unseen].tolist() for key in ("losses", "measures"))
-        driver.advance(list(map(measure_from, losses, rest)), unseen)
+        controller.update(list(map(signals_from, losses, rest)), unseen)
     for step in episode.validation_steps:
-        driver.observe_validation(float(arrays["validations"][row, told.index(step)]))
+        controller.validation.observe(float(arrays["validations"][row, told.index(step)]))
     reading, objective = trainees.plan.reading(sample), None
     if episode.validates:
         reading, objective = _validated(reading, arrays, row)
-    episode.finish_window(reading, objective, bool(sample[2].any()) or trainees.has_gradient(row))
+    reading.has_gradient = bool(sample[2].any()) or trainees.has_gradient(row)
+    episode.finish_window(reading, objective)
     if episode.done:
         trainees.close()

@@ -108,7 +108,7 @@ class EnvOptions(TaskOptions):
             return [f"{says[0]} and {says[1]} both say what to train. Leave one out."]
         if self.stretches > 1 and (self.controls != "all" or self.max_steps < 2 * self.stretches):
             return ["stretches needs all controls, and max_steps of at least twice its number."]
-        if not FORMULATIONS[env_id, "level"].rule.observes_validation:
+        if FORMULATIONS[env_id, "level"].kind != "direct":
             return [f"lr_noise is not for {env_id}; leave it out."] if self.lr_noise else []
         given = {"family": self.family, "val_freq": (self.val_freq or 1) > 1}
         given["controls"] = (env_id, self.controls) not in FORMULATIONS

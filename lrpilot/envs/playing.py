@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium.utils import seeding
 
 from lrpilot.control.actor import Actor
-from lrpilot.control.controls import EVEN, ROLES, Controls
-from lrpilot.control.driver import replay
+from lrpilot.control.controls import EVEN, ROLES
 from lrpilot.control.formulations import PILOT
+from lrpilot.control.schedule import Controls
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.envs.options import EnvOptions
 
@@ -37,7 +37,7 @@ def play(batch: EpisodeBatch, seed: int, actor: Actor | None = None) -> dict[str
     batch.reset({0: seeding.np_random(seed)[0]})
     episode = batch.episodes[0]
     if actor is None:
-        episode.rule.level = episode.rule.first_level = batch.trainee_rows[0][0].task.traits.rate
+        episode.schedule.level = episode.schedule.first_level = episode.task.traits.rate
     action, memory = np.zeros((1, 1)), actor and actor.initial_state(1)
     while not episode.done:
         if actor and memory:
@@ -49,7 +49,7 @@ def play(batch: EpisodeBatch, seed: int, actor: Actor | None = None) -> dict[str
         "objective": None if episode.diverged else episode.objective,
         "objective_name": episode.task.objective_name,
         "maximize": episode.task.maximize,
-        "curve": _curve(replay(episode.driver)),
+        "curve": _curve(episode.controller.replay()),
     }
 
 

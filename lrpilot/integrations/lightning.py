@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
 from lrpilot.integrations.common import (
+    Scheduler,
     end,
     hold_ending,
     new_scheduler,
@@ -21,7 +22,6 @@ from lrpilot.integrations.common import (
     undo_stop,
 )
 from lrpilot.integrations.lightning_plan import HeldStop, Pace, is_out_of_time, steps_from
-from lrpilot.scheduler import PilotLR
 from lrpilot.watch.nesting import innermost
 
 # Lightning comes under two names, and each one's Trainer takes only its own class of callback.
@@ -68,9 +68,9 @@ class PilotCallback(_Callback):
         self.maximize = maximize
         self.total_steps, self.monitor, self.options = total_steps, monitor, options
         self.decay_on_stop = total_steps is None if decay_on_stop is None else decay_on_stop
-        self.schedulers: list[PilotLR] = []
-        self._lengths: dict[PilotLR, int | None] = {}  # before any resume
-        self._paces: dict[PilotLR, Pace] = {}
+        self.schedulers: list[Scheduler] = []
+        self._lengths: dict[Scheduler, int | None] = {}  # before any resume
+        self._paces: dict[Scheduler, Pace] = {}
         self._saved_paces: list[dict[str, Any]] = []
         self._losses: list[Tensor] = []
         self._hooks: list[Any] = []
@@ -95,7 +95,7 @@ class PilotCallback(_Callback):
         if averaging:
             return
         given = [config.scheduler for config in trainer.lr_scheduler_configs]
-        if others := sorted({type(s).__name__ for s in given if not isinstance(s, PilotLR)}):
+        if others := sorted({type(s).__name__ for s in given if not isinstance(s, Scheduler)}):
             warnings.warn(
                 f"PilotLR replaces {' and '.join(others)}. Return the optimizer alone from "
                 "configure_optimizers.",
@@ -134,7 +134,7 @@ class PilotCallback(_Callback):
             )
         return max(1, int(steps))
 
-    def _in_charge(self, trainer: Any) -> list[PilotLR]:
+    def _in_charge(self, trainer: Any) -> list[Scheduler]:
         """Other callbacks may swap the schedulers."""
         current = [config.scheduler for config in trainer.lr_scheduler_configs]
         return [scheduler for scheduler in self.schedulers if scheduler in current]
@@ -188,7 +188,7 @@ class PilotCallback(_Callback):
                 rates = {f"pilot_lr{suffix}": max(scheduler.get_last_lr())}
                 logger.log_metrics(rates, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def _step_by_hook(self, trainer: Any, scheduler: PilotLR) -> None:
+    def _step_by_hook(self, trainer: Any, scheduler: Scheduler) -> None:
         """Under manual optimization Lightning steps no scheduler."""
 
         def step(*_: Any) -> None:

@@ -8,8 +8,7 @@ import math
 import sys
 from typing import Any
 
-from lrpilot.integrations.common import plan_for
-from lrpilot.scheduler import PilotLR
+from lrpilot.integrations.common import Scheduler, plan_for
 
 _MARKS = 20  # steps over which a pace is measured
 
@@ -51,7 +50,7 @@ def steps_from(
 class Pace:
     """Keeps a scheduler's length true, until somebody else changes its plan."""
 
-    def __init__(self, scheduler: PilotLR) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler, self.planned = scheduler, scheduler.total_steps
         self.marks: list[list[int]] = []  # batches, all optimizers' steps, and this one's
 
@@ -102,12 +101,12 @@ class HeldStop:
     def _pauses(self, trainer: Any) -> bool:
         return self.has_length and is_out_of_time(trainer)
 
-    def before_batch(self, trainer: Any, schedulers: list[PilotLR]) -> None:
+    def before_batch(self, trainer: Any, schedulers: list[Scheduler]) -> None:
         if self.holds and trainer.should_stop and not self._pauses(trainer):
             for scheduler in schedulers:
                 scheduler.decay()
 
-    def after_batch(self, trainer: Any, schedulers: list[PilotLR]) -> None:
+    def after_batch(self, trainer: Any, schedulers: list[Scheduler]) -> None:
         in_use = [scheduler for scheduler in schedulers if scheduler.last_epoch]
         if self.holds and in_use and all(scheduler.finished for scheduler in in_use):
             trainer.should_stop = True  # a resume in the middle of the decay has forgotten it

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
 from lrpilot.integrations.common import (
+    Scheduler,
     end,
     hold_ending,
     new_scheduler,
@@ -22,7 +23,6 @@ from lrpilot.integrations.common import (
 )
 from lrpilot.integrations.transformers_optimizer import pilot_like, split_by_role
 from lrpilot.pilot import Pilot
-from lrpilot.scheduler import PilotLR
 from lrpilot.watch.nesting import innermost
 
 try:
@@ -76,7 +76,7 @@ class PilotMixin(_Trainer):
             raise UserError("Pilot cannot run under DeepSpeed. Leave pilot_optimizer out.")
 
     @property
-    def pilot(self) -> PilotLR:
+    def pilot(self) -> Scheduler:
         """Once training has begun. Accelerate may have wrapped it."""
         return getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
 
@@ -109,7 +109,7 @@ class PilotMixin(_Trainer):
             if self.pilot_optimizer:
                 self.lr_scheduler.start_over(options["total_steps"])
             self._created_lr_scheduler: bool = True  # so that the next `train` makes a new one
-        elif not isinstance(self.pilot, PilotLR):
+        elif not isinstance(self.pilot, Scheduler):
             raise UserError(
                 f"{type(self).__name__} sets the rate with PilotLR, but has been given a "
                 f"{type(self.pilot).__name__}. Pass optimizers=(optimizer, None), and leave the "
@@ -211,7 +211,7 @@ class PilotTrainer(PilotMixin, Trainer):
 class _Plan(TrainerCallback):
     """Fits the plan to the steps that are left, and puts off a stop until the rate has decayed."""
 
-    def __init__(self, pilot: PilotLR, decay_on_stop: bool) -> None:
+    def __init__(self, pilot: Scheduler, decay_on_stop: bool) -> None:
         self.pilot, self.decay_on_stop, self.length = pilot, decay_on_stop, pilot.total_steps
         self.epoch_began_at = -1
 
@@ -259,7 +259,7 @@ class _Plan(TrainerCallback):
 
 
 class _End(TrainerCallback):
-    def __init__(self, pilot: PilotLR) -> None:
+    def __init__(self, pilot: Scheduler) -> None:
         self.pilot = pilot
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -269,7 +269,7 @@ class _End(TrainerCallback):
             end(self.pilot, paused=at_limit and not _follows(self.pilot, state))
 
 
-def _follows(pilot: PilotLR, state: Any) -> bool:
+def _follows(pilot: Scheduler, state: Any) -> bool:
     """Whether the plan is the Trainer's, which also counts the steps that GradScaler skips."""
     missed = state.global_step - pilot.last_epoch
     return bool(pilot.total_steps and 0 <= state.max_steps - pilot.total_steps <= missed)

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lrpilot.control.controls import VECTOR_ROLES
 from lrpilot.pilot import Pilot
-from lrpilot.watch.groups import role_of
+from lrpilot.watch.probe import role_of
 from lrpilot.watch.roles import param_groups
 
 

@@ -1,6 +1,7 @@
 """How many directions each matrix can afford to have whitened, by counted work and memory."""
 
 import functools
+import importlib
 import math
 import statistics
 import weakref
@@ -8,9 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
-from torch.nn.modules.conv import _ConvNd
-from torch.utils._pytree import tree_leaves
 
 _RANKS = (128, 96, 64, 48, 32, 24, 16, 12, 8, 4, 0)
 _SHARE = 0.06  # of a layer's own multiplications, forward and backward
@@ -20,6 +18,10 @@ _LEAST_COST = 8  # below this rank a product is as slow as reading the matrix
 # A sketch remembers ten gradients. With more directions than they hold, it shrinks the very signal.
 _RANK_FOR_A_USE = 4
 _USUAL_USES = 256
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
 class Matrix(NamedTuple):
@@ -37,7 +39,10 @@ class Matrix(NamedTuple):
         size, ranks = self.height * self.width, self.ranks(most)
         # A side takes three products a step, on average. Its eigenvectors take about 6 rank^3.
         work = sum(3 * size * max(rank, _LEAST_COST) + 6 * rank**3 for rank in ranks if rank)
-        measurable = most <= _RANK_FOR_A_USE * max(1, min(self.uses, self.height, self.width)) or self.is_table
+        measurable = (
+            most <= _RANK_FOR_A_USE * max(1, min(self.uses, self.height, self.width))
+            or self.is_table
+        )
         return measurable and work <= _SHARE * 3 * size * self.uses + _FREE_WORK
 
     def state(self, most: int) -> int:
@@ -49,7 +54,7 @@ def as_matrix(
     weight: Tensor, layer: nn.Module | None, uses: float, table: bool, output: bool
 ) -> Matrix:
     """A kernel has its outputs first. A table, or a stack of matrices, has them last."""
-    stacked = table or (weight.dim() == 3 and not isinstance(layer, _ConvNd))
+    stacked = table or (weight.dim() == 3 and not isinstance(layer, _CONVOLUTIONS))
     height = math.prod(weight.shape[: -1 if stacked else 1])
     looked_up = table and not output  # which multiplies nothing
     return Matrix(height, weight.numel() // height, uses / height if looked_up else uses, looked_up)
@@ -68,15 +73,31 @@ def choose_ranks(matrices: list[Matrix], room: float) -> list[tuple[int, int]]:
 class _Count:
     """A forward hook."""
 
-    uses = 0
+    def __init__(self) -> None:
+        self.uses = 0
+        # The compiler refuses an assignment within an activation checkpoint, unless it goes through
+        # this private function. If PyTorch drops that, compiled layers go uncounted.
+        utilities = importlib.import_module("torch._dynamo.utils")
+        name = "_disable_side_effect_safety_checks_for_current_subtracer"
+        self.unchecked = getattr(utilities, name, None)
 
     def __call__(self, layer: nn.Module, inputs: Any, outputs: Any) -> None:
-        first = next((leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)), None)
-        if first is not None and torch.is_grad_enabled() and first.dim() and not first.is_nested:
-            channels_first = first.dim() > 3 or (isinstance(layer, _ConvNd) and first.dim() > 2)
+        first = outputs
+        while first is not None and isinstance(first, tuple | list | dict):
+            first = next(iter(first.values() if isinstance(first, dict) else first), None)
+        if (
+            isinstance(first, Tensor)
+            and torch.is_grad_enabled()
+            and first.dim()
+            and not first.is_nested
+        ):
+            channels_first = isinstance(layer, _CONVOLUTIONS) and first.dim() > 2
+            channels_first |= first.dim() > 3 and not isinstance(layer, nn.Linear)
             uses = first.numel() // max(1, first.shape[1 if channels_first else -1])
-            # The compiler would refuse the assignment within an activation checkpoint.
-            _disable_side_effect_safety_checks_for_current_subtracer(_note, self, uses)
+            if not torch.compiler.is_compiling():
+                self.uses = uses
+            elif self.unchecked is not None:
+                self.unchecked(_note, self, uses)
 
 
 def _note(count: _Count, uses: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -25,16 +25,21 @@ def whole(tensor: Any) -> Tensor:
 
 
 def part_for(weight: Any, values: Tensor) -> Tensor:
-    """Of whole values, those that this rank holds of `weight`, laid out in memory as it is."""
-    if is_sharded(weight):
-        from torch.distributed.tensor import distribute_tensor
-
-        mesh, placements = weight.device_mesh, weight.placements
-        values = distribute_tensor(values, mesh, placements, src_data_rank=None).to_local()
-    weight = local_part(weight)
-    if (values.stride(), values.dtype) == (weight.stride(), weight.dtype):
+    """Of whole values, those that this rank holds of `weight`."""
+    if not is_sharded(weight):
         return values
-    return weight.new_empty_strided(weight.shape, weight.stride()).copy_(values)
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = weight.device_mesh, weight.placements
+    return distribute_tensor(values, mesh, placements, src_data_rank=None).to_local()
+
+
+def total_norm(gradients: list[Any]) -> Tensor:
+    meshes = defaultdict(list)
+    for gradient in gradients:
+        meshes[gradient.device_mesh if is_sharded(gradient) else None].append(gradient)
+    norms = [whole(nn.utils.get_total_norm(some)).float() for some in meshes.values()]
+    return norms[0] if len(norms) == 1 else torch.stack(norms).norm()
 
 
 def sum_over_shards(rows: list[Tensor], weights: list[Any]) -> Tensor:

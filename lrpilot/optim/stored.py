@@ -1,87 +1,109 @@
-"""The optimizer's state, to and from a file.
+"""Pilot's state, to and from a file.
 
 torch.distributed.checkpoint loads only into the keys that a new optimizer has, and takes nested
 containers apart. So each weight has the same few keys in every run, and all the rest is one tensor
 of bytes, in `param_groups[0]["pilot"][0]["bytes"]`.
 """
 
+import dataclasses
 import io
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
-from lrpilot.optim.shards import is_sharded, local_part
+from lrpilot.optim import setup
+from lrpilot.optim.shards import is_sharded
+from lrpilot.optim.step import WhitenedAdamW
 from lrpilot.optim.whitening import Side, Whitener
 
 FORMAT = 2
-States = dict[Any, dict[str, Tensor]]  # by the weight's position
+# The stored keys of `Run` and of a whitener's `Side`, in the order of their fields.
+_RUN = "trained typical steps usual_norm uses whiteners decayed constrained statistics on_trial"
+_SIDE = ("basis", "sketch", "change")
+_OF_A_GROUP = ("fixed", "scale")  # which the groups of format 1 lack
+
+Stored = dict[str, Any]
 
 
-@dataclass
-class Run:
-    """What is alike on all ranks."""
-
-    trained: bool  # whether the first weights came from an earlier training
-    typical: float  # the size of a first weight
-    steps: int = 0
-    usual_norm: Tensor | None = None
-    uses: dict[str, float] = field(default_factory=dict)  # see `UseCounter`
-    whiteners: dict[int, Whitener] = field(default_factory=dict)  # by the weight's position
-    statistics: list[Tensor] = field(default_factory=list)  # see `norm_statistics`
-    constrained: list[int] = field(default_factory=list)  # see `find_constraints`
-    on_trial: bool = False  # see `WhitenedAdamW.try_going_back`
-
-
-def run_from(saved: dict[str, Any], weights: list[Tensor]) -> Run:
-    """From `dataclasses.asdict`."""
-    run = Run(**saved | {"whiteners": {}})
-    for i, old in saved["whiteners"].items():
-        place = local_part(weights[i]).device
-        sides = [
-            side and Side(**{key: part.to(place, copy=True) for key, part in side.items()})
-            for side in old["sides"]
-        ]
-        run.whiteners[i] = Whitener(old["height"], sides, old["age"])
-    return run
-
-
-def taken_apart(states: States) -> tuple[States, States]:
-    """What every run has, and the rest. Shards cannot be part of the rest."""
-    usual, rest = {}, {}
-    for i, state in states.items():
-        if state and is_sharded(state["average"]):
-            usual[i] = {"start": state["average"].bfloat16().clone()} | state
-        else:
-            usual[i] = {key: part for key, part in state.items() if key != "start"}
-            rest[i] = {"start": state["start"]} if "start" in state else {}
-    return usual, rest
-
-
-def own_state_from(saved: dict[str, Any], weight: Tensor) -> dict[str, Tensor]:
-    """Copies, laid out as the weight is: a fused step takes no notice of strides."""
-    if saved["average"].shape != weight.shape:
-        raise UserError(
-            f"The saved Pilot has a weight of shape {list(saved['average'].shape)} where this one "
-            f"has {list(weight.shape)}. Build it on the same model, with the same roles."
-        )
-    state = {"step": saved["step"].to(weight.device, torch.float32, copy=True)}
-    for key in saved.keys() - {"step", "best"}:
-        dtype = torch.bfloat16 if key == "start" else weight.dtype
-        state[key] = torch.empty_like(weight, dtype=dtype).copy_(saved[key])
+def save(optimizer: WhitenedAdamW, more: Stored, best: dict[str, Any] | None) -> Stored:
+    """`more` is stored as it is. `best` is a copy of the model's `state_dict`, if one is kept."""
+    state, names = Optimizer.state_dict(optimizer), setup.names_of(optimizer._model)
+    entries, starts = optimizer._entries(), {}
+    for i, own in state["state"].items():
+        own = state["state"][i] = dict(own)
+        if own and is_sharded(weight := entries[i].weight):  # shards cannot go into the bytes
+            if "start" not in own:
+                own["start"] = own["average"].bfloat16().clone()
+            if best is not None:
+                own["best"] = best.get(names.get(id(weight), ""), weight.detach())
+        elif "start" in own:
+            starts[i] = {"start": own.pop("start")}
+    fields = dataclasses.fields(run := optimizer._run)
+    stored = {key: getattr(run, each.name) for key, each in zip(_RUN.split(), fields, strict=True)}
+    stored["whiteners"] = {
+        i: {"height": each.height, "age": each.age}
+        | {"sides": [s and dict(zip(_SIDE, vars(s).values(), strict=True)) for s in each.sides]}
+        for i, each in run.whiteners.items()
+    }
+    shared = more | {
+        "format": FORMAT,
+        "run": stored,
+        "apart": starts,
+        "has_start": [i for i, _, w in entries if "start" in optimizer.state.get(w, ())],
+        "best_weights": {
+            key: value for key, value in (best or {}).items() if not is_sharded(value)
+        },
+        "groups": [[names.get(id(w)) for w in group["params"]] for group in optimizer.param_groups],
+        "settings": [{k: g.pop(k) for k in _OF_A_GROUP if k in g} for g in state["param_groups"]],
+    }
+    torch.save(shared, buffer := io.BytesIO())
+    # A load with full_state_dict=True wants all of an optimizer's tensors on one device.
+    device = entries[0].weight.device if optimizer._sharded or not run.steps else "cpu"
+    content = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(device, copy=True)
+    state["param_groups"][0]["pilot"] = ({"bytes": content},)
     return state
 
 
-def packed(shared: dict[str, Any], device: torch.device | str) -> tuple[dict[str, Tensor]]:
-    torch.save(shared | {"format": FORMAT}, buffer := io.BytesIO())
-    return ({"bytes": torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(device, copy=True)},)
+def load(optimizer: WhitenedAdamW, state: Stored, format_1_groups: list[list[str]]) -> Stored:
+    """Returns the `more` that was saved, with the "best_weights" if they have all come back."""
+    first, *others = state["param_groups"]
+    if "pilot" not in first:
+        raise UserError(
+            "This is not the state of a Pilot. To go on from another optimizer's run, load the "
+            "model alone."
+        )
+    groups = [{key: first[key] for key in first if key != "pilot"}, *others]
+    shared = _unpacked(first["pilot"], any(own and own["step"] for own in state["state"].values()))
+    keys = [key for group in groups for key in group["params"]]
+    if all(isinstance(key, int) for key in keys):  # else torch has matched them by name
+        _regroup(optimizer, shared.get("groups", format_1_groups))
+    Optimizer.load_state_dict(optimizer, state | {"state": {}, "param_groups": groups})
+    states = {i: state["state"][key] for i, key in enumerate(keys) if state["state"].get(key)}
+    if "format" not in shared:
+        shared, states = _from_format_1(optimizer, shared, states)
+    for group, settings in zip(optimizer.param_groups, shared["settings"], strict=False):
+        group.update(settings)
+
+    entries, names, best = optimizer._entries(), setup.names_of(optimizer._model), {}
+    for i, saved in states.items():
+        saved, weight = saved | shared["apart"].get(i, {}), entries[i].weight
+        optimizer.state[weight] = _own_state(saved, weight, i in shared["has_start"])
+        if is_sharded(weight):
+            best[names[id(weight)]] = saved["best"].clone() if "best" in saved else None
+    stored, run = shared["run"], setup.Run()
+    for key, each in zip(_RUN.split(), dataclasses.fields(run), strict=True):
+        setattr(run, each.name, stored.get(key, getattr(run, each.name)))
+    run.whiteners = {i: _whitener(old, entries[i].weight) for i, old in stored["whiteners"].items()}
+    optimizer._run = run
+    complete = all(map(is_sharded, best.values()))
+    return shared | {"best_weights": shared["best_weights"] | best if complete else {}}
 
 
-def unpacked(stored: Any, stepped: bool) -> dict[str, Any]:
+def _unpacked(stored: Any, stepped: bool) -> Stored:
     """`stepped` says whether the weights' states have taken a step.
 
     Format 1 was a nested dict in the place of the bytes. A load with `full_state_dict=True` mixes
@@ -92,10 +114,79 @@ def unpacked(stored: Any, stepped: bool) -> dict[str, Any]:
     if "steering" not in shared:
         content = io.BytesIO(shared["bytes"].cpu().numpy().tobytes())
         shared = torch.load(content, map_location="cpu", weights_only=True)
-        mixed = stepped and not (shared["run"] or {}).get("steps")
+        mixed = not shared["run"]["steps"]
     if mixed and stepped and dist.is_available() and dist.is_initialized():
-        dist.broadcast_object_list(box := [tree_map_only(Tensor, Tensor.cpu, shared)])
-        (shared,) = box
+        torch.save(shared, buffer := io.BytesIO())
+        dist.broadcast_object_list(box := [buffer.getvalue()])
+        shared = torch.load(io.BytesIO(box[0]), map_location="cpu", weights_only=True)
     if shared.get("format", 1) > FORMAT:
         raise UserError(f"Pilot's state has the newer format {shared['format']}. Upgrade lrpilot.")
     return shared
+
+
+def _regroup(optimizer: WhitenedAdamW, saved: list[list[str]]) -> None:
+    """Take on a stored run's groups, which depend on its options and on what was frozen."""
+    held = {id(entry.weight) for entry in optimizer._entries()}
+    weights = {name: w for name, w in optimizer._model.named_parameters() if id(w) in held}
+    if len(weights) == len(held) and {name for some in saved for name in some} == set(weights):
+        optimizer.param_groups[:] = [{"params": [weights[n] for n in some]} for some in saved]
+
+
+def _own_state(saved: Stored, weight: Tensor, has_start: bool) -> dict[str, Tensor]:
+    """Copies, laid out as the weight is."""
+    if saved["average"].shape != weight.shape:
+        raise UserError(
+            f"The saved Pilot has a weight of shape {list(saved['average'].shape)} where this one "
+            f"has {list(weight.shape)}. Build it on the same model, with the same roles."
+        )
+    state = {"step": saved["step"].to(weight.device, torch.float32, copy=True)}
+    for key in saved.keys() - {"step", "best"} - (set() if has_start else {"start"}):
+        dtype = torch.bfloat16 if key == "start" else weight.dtype
+        state[key] = torch.empty_like(weight, dtype=dtype).copy_(saved[key])
+    return state
+
+
+def _whitener(stored: Stored, weight: Tensor) -> Whitener:
+    sides = [
+        s and Side(*(s[key].to(weight.device, copy=True) for key in _SIDE)) for s in stored["sides"]
+    ]
+    return Whitener(stored["height"], sides, stored["age"])
+
+
+def _from_format_1(optimizer: WhitenedAdamW, shared: Stored, states: Any) -> tuple[Stored, Any]:
+    """Its runs ended on their best weights, and its "average" was that of the weights.
+
+    A load with `full_state_dict=True` turns its keys into text, and loses its empty containers.
+    """
+
+    def by_position(stored: dict[Any, Any] | None) -> dict[int, Any]:
+        return {int(key): value for key, value in (stored or {}).items()}
+
+    old, apart, model = shared["run"] or {}, by_position(shared.get("apart")), optimizer._model
+    entries, names, keeper = optimizer._entries(), setup.names_of(model), old.get("keeper", {})
+    states = {
+        i: own | apart.get(i, {}) | {"average": torch.zeros_like(own["average"])}
+        for i, own in states.items()
+    }
+    best = {names.get(id(entries[i].weight)): s["best"] for i, s in states.items() if "best" in s}
+    buffers = [n for n, _ in model.named_buffers() if n.endswith(("running_mean", "running_var"))]
+    for i, copies in by_position(old.get("statistics")).items():
+        best |= {buffers[i]: copies["best"]} if best and "best" in copies else {}
+    run = {
+        key: old[key] for key in ("trained", "typical", "steps", "usual_norm", "uses") if key in old
+    }
+    run |= {
+        "whiteners": by_position(old.get("whiteners")),
+        "decayed": setup.decayed(entries, model),
+    }
+    record = {"step": keeper.get("best_at", 0), "loss": keeper.get("best_loss", torch.inf)}
+    record |= {key: keeper[key] for key in ("misses", "validated_at") if key in keeper}
+    return {
+        "run": run,
+        "apart": {},
+        "has_start": [i for i, g, w in entries if old.get("trained") and setup.is_matrix(g, w)],
+        "best_weights": {name: value.clone() for name, value in best.items()},
+        "settings": [],
+        "best": record,
+        "steering": shared["steering"],
+    }, states

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lrpilot.optim.shards import local_part, part_for, whole
-
 _YOUNG, _SEE_EVERY, _REFRESH_EVERY = 5, 2, 10  # steps; a young sketch does both at every one
 _MEMORY = 0.9  # of a sketch, at each update
 _FAINTEST = 1e-3  # of the strongest direction's variance; none is shrunk further than to this
@@ -49,36 +47,34 @@ class Whitener:
 
     @classmethod
     def blank(cls, weight: Tensor, height: int, ranks: tuple[int, int]) -> "Whitener":
-        like = local_part(weight).new_empty(0, dtype=_exact(weight))
+        like = torch.empty(0, dtype=_exact(weight), device=weight.device)
         pairs = zip((weight.numel() // height, height), ranks, strict=True)
         return cls(height, [Side.blank(size, rank, like) if rank else None for size, rank in pairs])
 
     def _matrix(self, gradient: Tensor) -> Tensor:
-        return whole(gradient).reshape(self.height, -1).to(_exact(gradient))
+        return gradient.reshape(self.height, -1).to(_exact(gradient))
+
+    def looks_at(self, step: int) -> bool:
+        """Call it once a step. If it does look, `see` must follow."""
+        self.age += 1
+        return any(self.sides) and (self.age <= _YOUNG or step % _SEE_EVERY == 0)
 
     def see(self, gradient: Tensor, step: int, share: Tensor) -> list[Side]:
         """Returns the sides that are due for a `refresh`."""
-        self.age += 1
-        young = self.age <= _YOUNG
-        if not any(self.sides) or not (young or step % _SEE_EVERY == 0):
-            return []
-        matrix = self._matrix(gradient)
+        matrix, young = self._matrix(gradient), self.age <= _YOUNG
         for side, rows in zip(self.sides, (matrix, matrix.T), strict=True):
             if side is not None:
                 side.see(rows, share.to(rows.device))
         return [side for side in self.sides if side and (young or step % _REFRESH_EVERY == 0)]
 
-    def direction(self, weight: Tensor, gradient: Tensor) -> Tensor:
-        """This rank's part of the whitened gradient."""
-        if not any(self.sides):
-            return part_for(local_part(weight), local_part(gradient))
+    def whiten(self, gradient: Tensor) -> Tensor:
         matrix, (rows, columns) = self._matrix(gradient), self.sides
         if rows is not None:
             matrix = matrix.addmm((matrix @ rows.basis).mul_(rows.change), rows.basis.T)
         if columns is not None:
             add = matrix.addmm if rows is None else matrix.addmm_
             matrix = add(columns.basis * columns.change, columns.basis.T @ matrix)
-        return part_for(weight, matrix.view(weight.shape))
+        return matrix.view(gradient.shape)
 
 
 def _exact(tensor: Tensor) -> torch.dtype:

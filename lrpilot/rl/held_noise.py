@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lrpilot.control.controls import ACTIONS, CONTROLS, LEVEL_STEP_NOISE
-from lrpilot.control.features import ALL_FEATURES, SHAPES
-from lrpilot.control.timetable import stretch_at
+from lrpilot.control.rules import ALL_FEATURES, SHAPES
+from lrpilot.control.schedule import stretch_at
 
 _RIDGE = 1e-3  # an episode that ends at once shows too little of the shapes to tell them apart
 _SHARED = 0.7  # of the variance of a stretch's noise, with the episode's other stretches

@@ -11,32 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lrpilot.optim.origin import learning, looks_trained
-from lrpilot.pilot import Unsteered
+from lrpilot.control.schedule import OptimizerTraits
 from lrpilot.tasks.randomness import PrivateRandomness
-from lrpilot.watch.groups import own_momentum, own_rate, role_of
+from lrpilot.watch.describe import describe
 from lrpilot.watch.roles import param_groups
-from lrpilot.watch.sizes import decay_unit, gain_boost
-from lrpilot.watch.traits import first_momentum, traits_of
 
 VALIDATIONS = 8  # in a run that hands over its validation loss
-
-
-class OptimizerTraits(NamedTuple):
-    rate: float  # untuned: the one that it is built with
-    adaptive: bool
-    momentum: float | None  # its own, if that can be steered
-    has_roles: bool
-    gain_boost: float = 1.0
-    decay_unit: float | None = None  # if the weight decay is steered, as `Pilot`'s is
-    plain_steps: int = 0
-    is_sgd: bool = False
-    first_momentum: float = 0.0  # whether or not it can be steered
-    pretrained: bool = False
-
-    @property
-    def is_pilot(self) -> bool:
-        return self.decay_unit is not None
 
 
 class Score(NamedTuple):
@@ -154,17 +134,7 @@ class BaseTask(ABC):
 
     @functools.cached_property
     def traits(self) -> OptimizerTraits:
-        optimizer = self.optimizer_for(self.new_model(0))
-        groups = optimizer.param_groups
-        rate, has_roles = max(map(own_rate, groups)), any(map(role_of, groups))
-        unit = decay_unit(optimizer) if isinstance(optimizer, Unsteered) else None
-        found = traits_of(optimizer)
-        momentum, boost = own_momentum(optimizer), gain_boost(optimizer)
-        rest = (found.plain_steps, found.is_sgd, first_momentum(optimizer, found))
-        pretrained = looks_trained(learning(groups))
-        return OptimizerTraits(
-            rate, found.adaptive, momentum, has_roles, boost, unit, *rest, pretrained
-        )
+        return describe(self.optimizer_for(self.new_model(0)))
 
     def randomness(self, seed: int) -> PrivateRandomness:
         return PrivateRandomness(self.device, seed)

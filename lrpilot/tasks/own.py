@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from lrpilot.errors import UserError, refuse
 from lrpilot.fields import COUNT, POSITIVE, WHOLE
-from lrpilot.pilot import Pilot, Unsteered
+from lrpilot.pilot import Pilot, unsteered
 from lrpilot.tasks import sources
 from lrpilot.tasks.base import VALIDATIONS, BaseTask, Score, evaluating
 from lrpilot.tasks.blame import blamed_on
@@ -171,7 +171,7 @@ class Task(BaseTask):
         if self.optimizer is not Pilot:
             return super().optimizer_for(model)
         with self.blaming("Pilot(model)"):
-            return Unsteered(model, **self.role_hints)
+            return unsteered(model, **self.role_hints)
 
     def new_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
         with self.randomness(0).active(), self._setting_up("optimizer(groups)"):

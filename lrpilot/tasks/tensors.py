@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lrpilot.pilot import Unsteered
+from lrpilot.pilot import unsteered
 from lrpilot.tasks.base import BaseTask, Score, evaluating
 from lrpilot.tasks.examples import BatchOrder, Examples, TaskData, example_losses
 from lrpilot.tasks.randomness import seeds_varied
@@ -104,7 +104,7 @@ class TensorTask(BaseTask):
         return groups if self.roles else [{"params": [p for g in groups for p in g["params"]]}]
 
     def optimizer_for(self, model: nn.Module) -> torch.optim.Optimizer:
-        return Unsteered(model) if self.optimizer.name == "pilot" else super().optimizer_for(model)
+        return unsteered(model) if self.optimizer.name == "pilot" else super().optimizer_for(model)
 
     def new_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return self.optimizer.build(groups, 1e-3 if self.optimizer.adaptive else 1e-2, fused=True)

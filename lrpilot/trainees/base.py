@@ -10,26 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lrpilot.control.band import Limits, Measure
-from lrpilot.control.controls import Controls
-from lrpilot.pilot import Unsteered
+from lrpilot.control.guards import Limits, Signals
+from lrpilot.control.schedule import Controls
+from lrpilot.optim.step import WhitenedAdamW
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.tasks.tensors import Evaluation
 from lrpilot.trainees.graph import GraphedStep
+from lrpilot.watch.groups import GroupWriter
 from lrpilot.watch.meter import SampledSteps, momentum_at, shorten_sgd
 from lrpilot.watch.probe import Probe, SamplePlan
+from lrpilot.watch.signals import ClippingMeter
 
-# Is told each row's measure of a step, and answers with new controls for the rest of some rows' windows.
-Guard = Callable[[list[Measure]], Mapping[int, Sequence[Controls]]]
+# Is told each row's signals of a step, and answers with new controls for the rest of some windows.
+Guard = Callable[[list[Signals]], Mapping[int, Sequence[Controls]]]
 
 
-def measure_from(loss: float, rest: Sequence[float]) -> Measure:
+def signals_from(loss: float, rest: Sequence[float]) -> Signals:
     """`rest` is the drop, the slope and the clipping, with NaN for what was not measured."""
     drop, slope, clipping = rest
     if math.isnan(drop) and math.isnan(clipping):
-        return Measure(loss)
-    return Measure(loss, drop, slope, clipping if 0 < clipping < math.inf else None)
+        return Signals(loss)
+    return Signals(loss, drop, slope, clipping if 0 < clipping < math.inf else None)
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Window:
     """Still on the device. Row i is padded after its own number of losses."""
 
     losses: Tensor  # [n, steps]
-    measures: Tensor  # [n, steps, 3]: see `measure_from`
+    measures: Tensor  # [n, steps, 3]: see `signals_from`
     sample: Tensor  # [n, 3, layers, coordinates]: see Reading.sample
     validations: Tensor  # [n, steps that were asked for]: the validation loss after each
 
@@ -61,10 +63,10 @@ class Trainees(ABC):
         self.clipped: Tensor | None = None
 
     @property
-    def pilot(self) -> Unsteered | None:
+    def pilot(self) -> WhitenedAdamW | None:
         """The optimizer, if it is `Pilot`'s."""
         optimizer = getattr(self, "optimizer", None)
-        return optimizer if isinstance(optimizer, Unsteered) else None
+        return optimizer if isinstance(optimizer, WhitenedAdamW) else None
 
     def train(
         self,
@@ -103,7 +105,7 @@ class Trainees(ABC):
                 if self.limits:
                     self._measure(measures[step], sample, now)
                 if guard:
-                    told = map(measure_from, losses[step].tolist(), measures[step].tolist())
+                    told = map(signals_from, losses[step].tolist(), measures[step].tolist())
                     for row, rest in guard(list(told)).items():
                         plans[row][step + 1 :] = rest
                 if step in validate_after:
@@ -197,24 +199,29 @@ class LoneTrainee(Trainees):
     """One ordinary module, with an ordinary optimizer."""
 
     probe: Probe
-    optimizer: torch.optim.Optimizer
 
-    def _update(self, step: Callable[[], Any]) -> None:
-        """`step` is the optimizer's. The gradients are read first, since it may overwrite them."""
+    def _take_optimizer(self, optimizer: torch.optim.Optimizer, clips: bool) -> None:
+        self.optimizer, self.writer = optimizer, GroupWriter(optimizer)
+        self.clipping_meter = ClippingMeter(optimizer) if clips else None
+
+    def _update(self, controls: Controls, step: Callable[[], Any]) -> None:
+        """Once the gradients are there. `step` is the optimizer's, and may overwrite them."""
         limits = self.limits[0] if self.limits else Limits()
+        self.clipped = self.clipping_meter and self.clipping_meter.take()
         if self.sampling:
             self.gradients = self.probe.gradients()
+        if (pilot := self.pilot) is not None:
+            pilot.set_controls(controls)
+            if self.sampling:
+                pilot.find_constraints()
+            measured = pilot.descend(limits.drop)
+            self.exact = None if measured is None else measured[None]
+            return
+        self.writer.write(controls)
         if self.limits and self.task.traits.is_sgd:
             drop = shorten_sgd(self.optimizer, limits)
             self.exact = None if drop is None else drop.view(1, 1)
-        if (pilot := self.pilot) is not None:
-            pilot.most_drop = limits.drop
-            if self.sampling:
-                pilot.find_constraints()
         step()
-        if pilot is not None:
-            self.exact = None if pilot.measured is None else pilot.measured[None]
-            self.clipped = pilot.clipped
 
     def _gradients(self) -> Tensor:
         return self.gradients[None]

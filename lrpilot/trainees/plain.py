@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lrpilot.control.controls import Controls
-from lrpilot.optim.user_clipping import ClippingMeter
+from lrpilot.control.schedule import Controls
 from lrpilot.tasks.base import BaseTask
 from lrpilot.tasks.tensors import Evaluation
 from lrpilot.trainees.base import LoneTrainee
-from lrpilot.watch.groups import GroupWriter
 from lrpilot.watch.probe import probe_groups
 
 
@@ -24,9 +22,7 @@ class PlainTrainee(LoneTrainee):
 
     def reset(self, row: int, seed: int) -> None:
         self.model = self.task.new_model(seed)
-        self.optimizer = self.task.optimizer_for(self.model)
-        self.writer = GroupWriter(self.optimizer)
-        self.clipping_meter = None if self.pilot else ClippingMeter(self.optimizer)
+        self._take_optimizer(self.task.optimizer_for(self.model), clips=True)
         self.probe, self.plan = probe_groups(self.optimizer.param_groups)
         self.randomness, self.stream = self.task.randomness(seed + 1), self.task.batches(seed)
 
@@ -37,11 +33,9 @@ class PlainTrainee(LoneTrainee):
         return itertools.islice(self.stream, lengths[0])
 
     def _step(self, batch: Any, controls: Sequence[Controls]) -> Tensor:
-        self.writer.write(controls[0])
         loss = self.task.compute_gradients(self.model, batch)
-        self.clipped = self.clipping_meter and self.clipping_meter.take()
         with self.task.blaming("optimizer.step()"):
-            self._update(self.optimizer.step)
+            self._update(controls[0], self.optimizer.step)
         return loss
 
     def score(self, part: str) -> Evaluation:

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lrpilot.control.controls import Controls
+from lrpilot.control.schedule import Controls
 from lrpilot.fast import SmallMapConv, accelerate
-from lrpilot.pilot import Unsteered
+from lrpilot.optim.step import WhitenedAdamW
 from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.base import LoneTrainee
 from lrpilot.trainees.resident import ResidentTrainees
-from lrpilot.watch.groups import GroupWriter
 from lrpilot.watch.probe import Probe, plan_sample
-from lrpilot.watch.roles import grouped, param_groups, roles_by_name
+from lrpilot.watch.roles import embedding_tables, grouped, param_groups, roles_by_name
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_SCALE = 1024.0
@@ -86,12 +85,12 @@ class Trainee(ResidentTrainees, LoneTrainee):
         extra: dict[str, Any] = {"fused": True} if fast else {}
         if self.rate is not None and task.optimizer.adaptive and self.on_cuda:
             extra["capturable"] = True
-        self.optimizer: torch.optim.Optimizer = (
-            Unsteered(self.model, groups)
+        optimizer = (
+            WhitenedAdamW(groups, self.model, embedding_tables(self.model))
             if task.optimizer.name == "pilot"
             else task.optimizer.build(groups, 1.0, **extra)
         )
-        self.writer = GroupWriter(self.optimizer)
+        self._take_optimizer(optimizer, clips=False)
         if self.rate is not None:
             self.optimizer.param_groups[0]["lr"] = self.rate
         if fast and not task.optimizer.adaptive:
@@ -133,17 +132,18 @@ class Trainee(ResidentTrainees, LoneTrainee):
             if self.sampling:
                 self.gradients = self.probe.gradients()
             return loss
-        self.writer.write(now)
         loss = self._run(self._backward, batch, 0.0) if self.graph else self._backward(batch)
         self.scaler.unscale_(self.optimizer)
-        self._update(self._scaled_step)
+        self._update(now, lambda: self.scaler.step(self.optimizer))
+        self.scaler.update()
         return loss
 
     def _whole_step(self, batch: Tensor, rate: Tensor) -> Tensor:
         assert self.rate is not None
         self.rate.copy_(rate)
         loss = self._backward(batch)
-        self._scaled_step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         return loss
 
     def _backward(self, batch: Tensor, _: Tensor | None = None) -> Tensor:
@@ -152,10 +152,6 @@ class Trainee(ResidentTrainees, LoneTrainee):
         loss = example_losses(self._forward(x), y).mean()
         self.scaler.scale(loss).backward()
         return loss.detach()
-
-    def _scaled_step(self) -> None:
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
 
     def _predict(self, x: Tensor) -> Tensor:
         return self._forward(x)[None]

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from lrpilot.control.band import Limits
-from lrpilot.control.controls import ROLES, Controls
+from lrpilot.control.controls import ROLES
+from lrpilot.control.guards import Limits
+from lrpilot.control.schedule import Controls
 from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.resident import ResidentTrainees

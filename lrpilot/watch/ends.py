@@ -5,6 +5,7 @@ suggests it, and sizes that agree.
 """
 
 import re
+from typing import NamedTuple
 
 from torch import nn
 
@@ -17,6 +18,12 @@ _MIXES = re.compile(
 _TOWER_TOP = re.compile(r"\.(text|visual|vision|image|audio)[._]proj(ection)?$")
 _STEM = re.compile(r"conv_in|patch_?emb|x_embed")
 _TIME = re.compile(r"^\D*(time(step)?_?(emb|mlp)|\.t_embed)")  # not a numbered block's own
+
+
+class Wiring(NamedTuple):
+    order: list[str]
+    inputs: set[str]  # the layers that read raw input
+    heads: set[str]  # those whose result no other layer reads
 
 
 def _sizes(layer: nn.Module) -> tuple[int | None, int | None]:

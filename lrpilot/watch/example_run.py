@@ -15,14 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lrpilot.errors import UserError
+from lrpilot.watch.ends import Wiring
 
 _NO_LAYER = frozenset({""})  # behind a table or a `detach`: no raw input, yet no layer's result
-
-
-class Wiring(NamedTuple):
-    order: list[str]
-    inputs: set[str]  # the layers that read raw input
-    heads: set[str]  # those whose result no other layer reads
 
 
 class _Origin(NamedTuple):

@@ -1,5 +1,6 @@
 """Reads an optimizer's groups, and writes `Controls` into them."""
 
+import copy
 import math
 import weakref
 from collections.abc import Container
@@ -7,23 +8,15 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lrpilot.control.controls import ROLES, VECTOR_ROLES, Controls
-from lrpilot.optim.moments import is_fixed
-from lrpilot.watch.traits import Group, Traits, momentum_of, stored_momentum, traits_of
+from lrpilot.control.controls import VECTOR_ROLES
+from lrpilot.control.schedule import Controls
+from lrpilot.optim.step import is_fixed
+from lrpilot.watch.probe import role_of
+from lrpilot.watch.traits import Group, momentum_of, stored_momentum
 
 _holders = WeakIdKeyDictionary()  # of each tensor that is a rate or a momentum, the group's id
-
-
-def is_adaptive(optimizer: Optimizer) -> bool:
-    """Whether the size of its step is independent of the gradient's."""
-    return traits_of(optimizer).adaptive
-
-
-def role_of(group: Group) -> str | None:
-    return group["role"] if group.get("role") in ROLES else None
 
 
 def own_rate(group: Group) -> float:
@@ -34,27 +27,23 @@ def _first_momentum(group: Group) -> float:
     return group["initial_momentum"] if "initial_momentum" in group else momentum_of(group)
 
 
-def own_momentum(optimizer: Optimizer, traits: Traits | None = None) -> float | None:
-    """The momentum to steer from. None without roles, or without one that all groups share."""
-    groups = optimizer.param_groups
-    values = set(map(_first_momentum, groups))
-    if len(values) != 1 or not 0 < min(values) < 1 or not any(map(role_of, groups)):
-        return None
-    # The rule takes momentum to be summed as in SGD, or averaged as in Adam. With a train mode,
-    # as in Schedule-Free, it is neither: it defines the weights that are evaluated.
-    traits = traits or traits_of(optimizer)
-    known = traits.has_momentum and traits.sums_momentum != traits.adaptive
-    return values.pop() if known and "train_mode" not in groups[0] else None
-
-
 def rate_on_host(group: Group) -> float | None:
     """None for a GPU's, which could not be read without waiting for it."""
     return float(group["lr"]) if getattr(group["lr"], "is_cpu", True) else None
 
 
-def _settings(group: Group) -> dict[str, float]:
+def settings_of(group: Group) -> dict[str, float]:
     found = {"weight_decay": group.get("weight_decay"), "momentum": stored_momentum(group)}
     return {name: value for name, value in found.items() if isinstance(value, float | int)}
+
+
+def heed_changes(groups: list[Group], left: list[tuple[Group, dict[str, float]]]) -> None:
+    """A weight decay or a momentum that the user has set, since we `left` them, stays theirs."""
+    for group, (same, written) in zip(groups, left, strict=False):
+        for name, value in settings_of(group).items() if group is same else ():
+            # By identity, since the user's 0 may replace one of ours.
+            if value is not written.get(name, value) and not is_fixed(group, name):
+                group["fixed"] = f"{group.get('fixed', '')} {name}".strip()
 
 
 def _typed(value: float) -> bool:
@@ -93,7 +82,10 @@ class GroupWriter:
         # The groups hold these very tensors, and one that is added must not get a steered value.
         defaults = getattr(optimizer, "defaults", {})
         for key in {"lr", "betas", "momentum"} & set(defaults):
-            defaults[key] = tree_map_only(Tensor, Tensor.clone, defaults[key])
+            defaults[key] = copy.deepcopy(defaults[key])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"left": []}  # a copy's numbers are other objects
 
     def _place(self, i: int) -> tuple[str | None, float, float]:
         groups = self.optimizer.param_groups
@@ -148,15 +140,14 @@ class GroupWriter:
         ]
 
     def rates(self, controls: Controls, most: float = math.inf) -> list[float]:
-        rates = []
-        for role, base, share in map(self._place, range(len(self.base_lrs))):
-            rate = controls.rate_of(role) * (base / self.unit if self.unit else 1.0)
-            rates.append(min(share * min(rate, most), most))
-        return rates
+        return [
+            min(share * controls.rate_of(role, base / self.unit if self.unit else 1.0, most), most)
+            for role, base, share in map(self._place, range(len(self.base_lrs)))
+        ]
 
     def write(self, controls: Controls, most: float = math.inf) -> list[float]:
         self.read_changes()
-        self.heed_changes()
+        heed_changes(self.optimizer.param_groups, self.left)
         rates, self.writes = self.rates(controls, most), self.writes + 1
         self.written = list(zip(self.optimizer.param_groups, rates, strict=False))
         for (group, rate), base in zip(self.written, self.base_lrs, strict=False):
@@ -166,15 +157,8 @@ class GroupWriter:
             if steered and not is_fixed(group, "weight_decay"):
                 group["weight_decay"] = controls.weight_decay
         self.write_momentum(controls.momentum)
-        self.left = [(group, _settings(group)) for group in self.optimizer.param_groups]
+        self.left = [(group, settings_of(group)) for group in self.optimizer.param_groups]
         return rates
-
-    def heed_changes(self) -> None:
-        """A weight decay or a momentum that somebody else has set is theirs from then on."""
-        for group, (same, left) in zip(self.optimizer.param_groups, self.left, strict=False):
-            for name, value in _settings(group).items() if group is same else ():
-                if value != left.get(name, value) and not is_fixed(group, name):
-                    group["fixed"] = f"{group.get('fixed', '')} {name}".strip()
 
     def write_momentum(self, momentum: float | None) -> None:
         """None restores the optimizer's own. A group that came with another is left alone."""

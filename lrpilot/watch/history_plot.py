@@ -8,13 +8,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from lrpilot.control.controls import VECTOR_ROLES, Controls
-from lrpilot.control.driver import EpisodeDriver, replay
+from lrpilot.control.controller import Controller
+from lrpilot.control.controls import VECTOR_ROLES
+from lrpilot.control.schedule import Controls
 from lrpilot.errors import UserError
 from lrpilot.files import write_atomically
 from lrpilot.plotting import ACCENT, plain_ticks, render
-from lrpilot.watch.groups import GroupWriter
-from lrpilot.watch.history import named_rates, rows
+from lrpilot.watch.history import NamedRates, rows
 
 _DECADES_SHOWN = 6  # SGD's first rate, a probe, is next to zero
 
@@ -26,14 +26,14 @@ class _Picture(Figure):
 
 
 def _draw_rates(
-    panel: Any, driver: EpisodeDriver, writer: GroupWriter, taken: list[Controls]
+    panel: Any, controller: Controller, named_rates: NamedRates, taken: list[Controls]
 ) -> None:
-    caps = {entry["step"]: entry["max_lr"] for entry in driver.history if "max_lr" in entry}
-    most = driver.first_plan[2]
+    caps = {entry["step"]: entry["max_lr"] for entry in controller.history if "max_lr" in entry}
+    most = controller.first_plan[2]
     curves: dict[str, list[float]] = {}
     for step, controls in enumerate(taken):
         most = caps.get(step, most)
-        for name, rate in named_rates(writer, controls, most).items():
+        for name, rate in named_rates(controls, most).items():
             curves.setdefault(name, []).append(rate)
     for name, curve in curves.items():
         panel.plot(curve, label=name.replace("_", " "), ls="--" if name in VECTOR_ROLES else "-")
@@ -45,7 +45,9 @@ def _draw_rates(
 def _draw_losses(panel: Any, events: list[dict[str, Any]], validated: list[list[float]]) -> None:
     shown, training = [], [[row["step"], row["loss"]] for row in events]
     for label, pairs in (("training", training), ("validation", validated)):
-        if points := [(step, loss) for step, loss in pairs if math.isfinite(loss or 0) and loss is not None]:
+        if points := [
+            (step, loss) for step, loss in pairs if math.isfinite(loss or 0) and loss is not None
+        ]:
             panel.plot(*zip(*points, strict=True), ".-", label=label)
             shown += [loss for _, loss in points]
     if shown and 0 < 10 * min(shown) < max(shown):
@@ -64,21 +66,21 @@ def _draw_guards(panel: Any, events: list[dict[str, Any]]) -> None:
 
 
 def plot(
-    driver: EpisodeDriver,
-    writer: GroupWriter,
+    controller: Controller,
+    named_rates: NamedRates,
     validated: list[list[float]],
     path: str | os.PathLike | None = None,
 ) -> Figure:
     """The suffix of `path` is the file's format."""
     figure = _Picture(figsize=(9, 8), layout="constrained")
-    events, taken = rows(driver, writer, validated), replay(driver)
+    events, taken = rows(controller, named_rates, validated), controller.replay()
     decays = [controls.weight_decay for controls in taken]
     heights = (4, 1.3, *[1.3] * any(decays), 3, 1.3)
     panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
-    if last := [loss for loss in driver.losses if math.isfinite(loss)]:  # no decision ended it
+    if last := [loss for loss in controller.losses if math.isfinite(loss)]:  # no decision ended it
         events.append({"step": len(taken), "loss": fmean(last), "guards": ""})
     momenta = [controls.momentum for controls in taken]
-    _draw_rates(panels[0], driver, writer, taken)
+    _draw_rates(panels[0], controller, named_rates, taken)
     if any(momenta):
         panels[1].plot(momenta, color="black")
     if any(decays):

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lrpilot.control.band import STEP_MEMORY, Limits
-from lrpilot.control.controls import Controls
-from lrpilot.optim.clipping import total_norm
-from lrpilot.optim.shards import local_part
+from lrpilot.control.guards import STEP_MEMORY, Limits
+from lrpilot.control.schedule import Controls
+from lrpilot.optim.shards import local_part, total_norm
 
 
 def sgd_share(drop: Tensor, length: Tensor, most_drop: Any, most_length: Any) -> Tensor:

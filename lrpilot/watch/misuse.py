@@ -1,4 +1,4 @@
-"""Set-ups in which PilotLR cannot work. Each is stopped with its cause and its cure."""
+"""Set-ups that cannot work, and runs that go wrong. Each message has its cause and its cure."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT
-from lrpilot.optim.whitened_adamw import WhitenedAdamW
+from lrpilot.optim.step import WhitenedAdamW
 from lrpilot.watch.nesting import algorithm_of, innermost
 from lrpilot.watch.traits import Traits, traits_of
 
@@ -56,6 +56,38 @@ RESUMED_PAST_THE_END = (
     "lrpilot was given total_steps={}, but is resumed at step {}, so it keeps the saved {}. "
     "Give the whole run's length."
 )
+UPPER_BOUND = (
+    "lrpilot's level sits at its upper bound: the steps still look too small. If the targets are "
+    "large, standardise them. If only a few weights learn, pass max_lr."
+)
+LOWER_BOUND = (
+    "lrpilot's level sits at its lower bound: the steps still look too large. Check the loss and "
+    "the gradients for inf and NaN."
+)
+STILL = (
+    "lrpilot sees weights that do not move, so it cannot judge the rate and may raise it too far. "
+    "If only a few rows of a table learn, make those a parameter of their own, or pass max_lr. "
+    "Keep the weights in float32."
+)
+RESCALE = " This run does not adapt to the loss's unit: scale the loss to be of order 1."
+WAITING = (
+    "lrpilot is waiting for a gradient, and the weights do not move. Unless the loss is meant to "
+    "be off, check that backward() comes before optimizer.step() and zero_grad() does not, and "
+    "that the optimizer holds this model's weights."
+)
+BACKS_OFF = (
+    "lrpilot has backed off repeatedly, because its steps keep blowing the loss up. Standardise "
+    "the inputs and targets, clip the gradients or pass max_lr."
+)
+STOPPED = (
+    "lrpilot has all but stopped this run, which overfits: the training loss falls, and the "
+    "validation does not improve. Stop early or add data. If higher is better for what you "
+    "validate, pass maximize=True. To train on regardless, pass back_off=False."
+)
+STORED_OPTIONS = (
+    "lrpilot goes on with the saved run's weight_decay and lr_scale, and not with those given now. "
+    "To change them, load the model alone and start a new run."
+)
 _IDLE_CALLS = 100
 _LONGEST_GAP = 5  # optimizer steps for one call, as a GAN's critic may take
 _TELLING_VALUES = 5
@@ -98,7 +130,7 @@ def checked_traits(optimizer: Optimizer) -> Traits:
             "Optimizer whose __init__ has run. If there are several, give each its own PilotLR."
         )
     name, groups = type(algorithm_of(inner)).__name__, inner.param_groups
-    if isinstance(inner, WhitenedAdamW) and hasattr(inner, "scheduler"):
+    if isinstance(inner, WhitenedAdamW):
         raise UserError("Pilot steers itself. Leave PilotLR out, or use it with AdamW.")
     if not any(group["params"] for group in groups):
         raise UserError(

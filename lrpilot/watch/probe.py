@@ -1,22 +1,33 @@
 """A fixed, small sample of a model's weights, whatever its size."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lrpilot.control.controls import ROLES, VECTOR_ROLES
-from lrpilot.control.features import network_features
-from lrpilot.control.rules import Reading
-from lrpilot.optim.shards import is_sharded
-from lrpilot.watch.groups import role_of
-from lrpilot.watch.shards import coordinates, read_shard
+from lrpilot.control.features import Reading
 
 LAYERS = 16
 COORDINATES = 512
+
+Groups = Sequence[dict[str, Any]]
+
+
+def role_of(group: dict[str, Any]) -> str | None:
+    return group["role"] if group.get("role") in ROLES else None
+
+
+def network_features(shapes: Sequence[Sequence[int]]) -> list[float]:
+    """What kind of network has these weights: steps that suit a convnet can ruin a transformer."""
+    kernels = [len(shape) > 2 for shape in shapes if len(shape) > 1] or [False]
+    # Capped near the family's deepest networks: further out, it would be a guess.
+    return [sum(kernels) / len(kernels), math.log(min(len(kernels), 32))]
 
 
 def choose_coordinates(shapes: Sequence[torch.Size]) -> tuple[list[tuple[int, Tensor]], np.ndarray]:
@@ -50,7 +61,7 @@ class SamplePlan(NamedTuple):
         return len(self.weights_per_sample) - 1
 
     def reading(self, sample: np.ndarray) -> Reading:
-        return Reading((), sample, self.weights_per_sample, network=self.network, roles=self.roles)
+        return Reading(sample, self.weights_per_sample, network=self.network, roles=self.roles)
 
 
 def plan_sample(shapes: Sequence[torch.Size], roles: Sequence[str | None]) -> SamplePlan:
@@ -67,7 +78,7 @@ def plan_sample(shapes: Sequence[torch.Size], roles: Sequence[str | None]) -> Sa
     return SamplePlan(picks, weights_per_sample, network_features(shapes), rows)
 
 
-def probe_groups(groups: Sequence[dict[str, Any]]) -> tuple["Probe", SamplePlan]:
+def probe_groups(groups: Groups) -> tuple["Probe", SamplePlan]:
     """A probe of the weights that learn in an optimizer's groups."""
     ordered = sorted(groups, key=lambda group: ROLES.index(role_of(group) or "middle"))
     everything = [
@@ -113,12 +124,126 @@ class Probe:
 
 def _values_at(tensor: Tensor, index: Tensor) -> Tensor:
     """`Tensor.take`, which MPS lacks, for any layout and with no copy of the tensor."""
-    if is_sharded(tensor):
-        return read_shard(tensor, index)
+    if hasattr(tensor, "placements"):
+        return _read_shard(tensor, index)
     if tensor.layout != torch.strided:
         width = tensor.numel() // len(tensor)
         rows = tensor.to_sparse_coo().index_select(0, index // width).to_dense()
         return rows.reshape(len(index), width).gather(1, (index % width)[:, None])[:, 0]
     if tensor.is_contiguous():
         return tensor.view(-1).index_select(0, index)
-    return tensor[coordinates(index, tensor.shape)]
+    return tensor[_coordinates(index, tensor.shape)]
+
+
+class SampledWeights:
+    """Which of an optimizer's weights are sampled. The choice outlasts unfreezing and a resume."""
+
+    def __init__(self, probe: Probe, plan: SamplePlan, places: list[list[int]]) -> None:
+        """A place is a group's position, and a tensor's position in that group."""
+        self.probe, self.plan, self.places = probe, plan, places
+        self.shapes = [list(tensor.shape) for tensor in probe.tensors]
+
+    @classmethod
+    def choose(cls, groups: Groups) -> "SampledWeights":
+        probe, plan = probe_groups(groups)
+        places = {
+            id(tensor): [g, i]
+            for g, group in enumerate(groups)
+            for i, tensor in enumerate(group["params"])
+        }
+        return cls(probe, plan, [places[id(tensor)] for tensor in probe.tensors])
+
+    def follow(self, groups: Groups) -> "SampledWeights":
+        """Accelerate and FSDP2 swap the tensors in an optimizer's groups."""
+        tensors = _find(groups, self.places, self.shapes)
+        if tensors is None:
+            return self.choose(groups)
+        self.probe.tensors = tensors
+        return self
+
+    def reading(self, sample: Sequence[Tensor]) -> Reading:
+        """See `Reading.sample`. This waits for the device, and for the other shards' ranks."""
+        joined = join_shards(torch.stack(list(sample)), self.probe.tensors)
+        return self.plan.reading(joined.cpu().numpy())
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "places": self.places,
+            "shapes": self.shapes,
+            "positions": [position for position, _ in self.plan.picks],
+            "indices": torch.stack([index for _, index in self.plan.picks]),
+            "weights_per_sample": self.plan.weights_per_sample.tolist(),
+            "network": self.plan.network,
+            "roles": self.plan.roles,
+        }
+
+    @classmethod
+    def from_state(cls, groups: Groups, state: dict[str, Any]) -> "SampledWeights":
+        tensors, indices = _find(groups, state["places"], state["shapes"]), state["indices"].cpu()
+        if tensors is None:  # another layout, such as another stage of a pipeline
+            return cls.choose(groups)
+        picks = list(zip(state["positions"], indices, strict=True))
+        counts = np.array(state["weights_per_sample"])
+        plan = SamplePlan(picks, counts, state["network"], state["roles"])
+        return cls(Probe(list(zip(tensors, indices, strict=True))), plan, state["places"])
+
+
+def _find(groups: Groups, places: list[list[int]], shapes: list[list[int]]) -> list[Tensor] | None:
+    if not all(g < len(groups) and i < len(groups[g]["params"]) for g, i in places):
+        return None
+    tensors = [groups[g]["params"][i] for g, i in places]
+    return tensors if [list(tensor.shape) for tensor in tensors] == shapes else None
+
+
+def _coordinates(index: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
+    """`torch.unravel_index`, without its copy from the host, which a CUDA graph forbids."""
+    found = []
+    for size in reversed(shape):
+        found.append(index % size)
+        index = index // size
+    return tuple(reversed(found))
+
+
+def _read_shard(tensor: Any, index: Tensor) -> Tensor:
+    """The values at flat indices of the whole tensor, with 0 where another rank holds them."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    local = tensor.to_local()
+    if not local.numel():
+        return local.new_zeros(len(index))
+    _, offsets = compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
+    held, inside = torch.ones_like(index, dtype=torch.bool), []
+    for at, offset, size in zip(
+        _coordinates(index, tensor.shape), offsets, local.shape, strict=True
+    ):
+        held &= (offset <= at) & (at < offset + size)
+        inside.append((at - offset).clamp(0, size - 1))
+    return torch.where(held, local[tuple(inside)], 0)
+
+
+def join_shards(sample: Tensor, tensors: Sequence[Any]) -> Tensor:
+    """Add up the ranks' parts of a [..., tensors, coordinates] sample. All ranks must call it."""
+    rows_by_group: dict[tuple[Any, str], list[int]] = {}
+    for row, tensor in enumerate(tensors):
+        for dim, placement in enumerate(getattr(tensor, "placements", ())):
+            if not placement.is_replicate():
+                mesh = tensor.device_mesh
+                rows_by_group.setdefault((mesh.get_group(dim), mesh.device_type), []).append(row)
+    for (group, device), rows in rows_by_group.items():
+        part = sample[..., rows, :].to(device).contiguous()
+        dist.all_reduce(part, group=group)
+        sample[..., rows, :] = part.to(sample.device)
+    return sample
+
+
+def any_gradient(groups: Groups) -> bool:
+    """This waits for the device."""
+    gradients = (w.grad for group in groups for w in group["params"] if w.grad is not None)
+    for gradient in gradients:
+        values = gradient._values() if gradient.is_sparse else gradient
+        values = values.to_local() if hasattr(values, "to_local") else values
+        if values.numel() and torch.linalg.vector_norm(values, math.inf) != 0:
+            return True
+    return False

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim import Optimizer
 
-from lrpilot.control.driver import VALIDATIONS
+from lrpilot.control.validation import VALIDATIONS
 from lrpilot.watch import ddp_join, replicas
 
 _KEPT_PROPOSALS = 1000
@@ -29,11 +29,11 @@ def is_first() -> bool:
 
 
 class Ranks:
-    def __init__(self, scheduler: LRScheduler, group: Any) -> None:
+    def __init__(self, steering: Any, optimizer: Optimizer, group: Any) -> None:
         """`group` is a process group, False for this rank alone, or None to find that out."""
         self.group = self.given = group
-        self.optimizer = scheduler.optimizer
-        self.scheduler: Any = weakref.ref(scheduler)
+        self.optimizer = optimizer
+        self.steering: Any = weakref.ref(steering)
         self.join: tuple[int, Any] = (-1, None)  # the latest one's serial, and our store in it
         self.layout, self.proposals = None, 0
         if group is None and _distributed():
@@ -44,14 +44,14 @@ class Ranks:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {
             "group": self.given,
-            "scheduler": None,
+            "steering": None,
             "layout": None,
             "join": (-1, None),
         }
 
     def _follow_joins(self) -> None:
         if (
-            self.scheduler
+            self.steering
             and self.group is not False
             and _distributed()
             and dist.get_world_size() > 1
@@ -113,7 +113,7 @@ class Ranks:
             return box[0]
         return value
 
-    def news(self, has_gradient: bool, validations: list[float]) -> tuple[bool, list[float]]:
+    def pool(self, has_gradient: bool, validations: list[float]) -> tuple[bool, list[float]]:
         """Whether any rank has a gradient, and the mean validation losses of those with some."""
         if not self.active:
             return has_gradient, validations
@@ -154,11 +154,11 @@ class Ranks:
     def leave_state(self) -> None:
         """At the end of a join, on a rank that ran out last."""
         if self.active and (store := self._store_in_join()) and self.proposals:
-            torch.save(self.scheduler().state_dict(), buffer := io.BytesIO())
+            torch.save(self.steering().steering_state(), buffer := io.BytesIO())
             store.set("state", buffer.getvalue())
 
     def catch_up(self) -> None:
         """After that, on the others."""
         if self.active and (store := self._store_in_join()).check(["state"]):
             state = torch.load(io.BytesIO(store.get("state")), weights_only=True)
-            self.scheduler().load_state_dict(state)
+            self.steering().load_steering(state)

@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lrpilot.optim.shards import is_sharded, local_part
-from lrpilot.optim.whitened_adamw import WhitenedAdamW
+from lrpilot.optim.step import WhitenedAdamW
 from lrpilot.watch.nesting import innermost
 
 _PATIENCE, _DDP_PATIENCE = 10.0, 600.0  # seconds, for a rank whose scheduler has yet to step

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from lrpilot.control.controls import ROLES, VECTOR_ROLES
 from lrpilot.errors import UserError, refuse
 from lrpilot.watch.call_order import is_called, parameters_in_use_order
-from lrpilot.watch.ends import likely_heads, likely_stems
-from lrpilot.watch.example_run import Wiring, observed_wiring
+from lrpilot.watch.ends import Wiring, likely_heads, likely_stems
 
 _TABLE = re.compile("pos|emb|token|cls|prompt|prefix", re.IGNORECASE)  # for a bare nn.Parameter
 _BIAS = re.compile("bias|beta|shift|^b$")
@@ -95,6 +94,8 @@ def _found_roles(model: nn.Module, example: Any, idle: set[int]) -> dict[int, st
     places = {id(tensor): name for name, _, tensor in uses if kinds[name] == "table"}
     places |= {id(tensor): layer_of[name] for name, _, tensor in uses if kinds[name] == "matrix"}
     if example is not None and places:
+        from lrpilot.watch.example_run import observed_wiring  # it needs private parts of PyTorch
+
         wiring = _corrected(wiring, observed_wiring(model, example, places))
 
     hidden = [layer for layer in wiring.order if layer not in wiring.inputs | wiring.heads]
@@ -128,7 +129,7 @@ def matched(model: nn.Module, option: str, patterns: Any, example: str) -> dict[
     return chosen
 
 
-def _idle_networks(model: nn.Module) -> set[int]:
+def idle_networks(model: nn.Module) -> set[int]:
     """The weights of frozen networks that are held beside the one that learns, as a teacher is."""
     trained = [part for part in model.children() if any(w.requires_grad for w in part.parameters())]
     if not trained or isinstance(model, nn.Sequential):
@@ -138,7 +139,7 @@ def _idle_networks(model: nn.Module) -> set[int]:
     kinds = {type(part) for part in trained}
     idle = [part for part in frozen if type(part) in kinds or not is_called(model, part)]
     whole = [part for part in idle if sum(w.dim() > 1 for w in part.parameters()) > 1]
-    inner = _idle_networks(trained[0]) if len(trained) == 1 else set()
+    inner = idle_networks(trained[0]) if len(trained) == 1 else set()
     return inner | {id(w) for part in whole for w in part.parameters()}
 
 
@@ -162,7 +163,7 @@ def roles_by_name(
         if tensor.requires_grad or (frozen and tensor.is_floating_point())
     }
     found = _found_roles(model, example, set())
-    if apart and (idle := _idle_networks(model)):
+    if apart and (idle := idle_networks(model)):
         found |= _found_roles(model, example, idle)
     found |= chosen
     pairs = [(names[key], role) for key, role in found.items() if key in names]

@@ -1,7 +1,6 @@
-"""Watches an optimizer from outside: counts its real steps, and samples the one asked for."""
+"""Watches an optimizer from outside: counts its real steps, and samples and measures each."""
 
 import copy
-import math
 import warnings
 import weakref
 from collections import Counter
@@ -14,20 +13,16 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lrpilot.control.band import Limits
-from lrpilot.control.rules import Reading
+from lrpilot.control.features import Reading
+from lrpilot.control.guards import Limits
 from lrpilot.errors import UserError
-from lrpilot.optim import origin
 from lrpilot.optim.shards import is_sharded, local_part
-from lrpilot.optim.user_clipping import ClippingMeter
-from lrpilot.optim.whitened_adamw import WhitenedAdamW
 from lrpilot.watch import compiled, misuse
 from lrpilot.watch.groups import GroupWriter, rate_on_host
 from lrpilot.watch.meter import SampledSteps, shorten_sgd
 from lrpilot.watch.nesting import innermost
-from lrpilot.watch.probe import Probe
-from lrpilot.watch.sampled import SampledWeights
-from lrpilot.watch.shards import join_shards
+from lrpilot.watch.probe import Probe, SampledWeights, any_gradient, join_shards
+from lrpilot.watch.signals import ClippingMeter
 from lrpilot.watch.traits import Group, stored_momentum
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -42,13 +37,10 @@ class Sensor:
         # Calls are counted by their first tensor, since DeepSpeed makes one for each group.
         self.calls: Counter[int] = Counter()
         self.key = self.depth = self.carried = self.due = 0
-        self.completed = self.sampling = self.searching = self.has_gradient = self.heard = False
-        self.deciding = False
-        self.own = self.optimizer if isinstance(self.optimizer, WhitenedAdamW) else None
+        self.completed = self.deciding = self.searching = self.has_gradient = self.heard = False
         self.is_sgd, self.limits = is_sgd, Limits()
-        self.clipping_meter = self.own.clipping_meter if self.own else ClippingMeter(self.optimizer)
+        self.clipping_meter = ClippingMeter(self.optimizer)
         self.estimates = SampledSteps()
-        self.pretrained: bool | None = None  # known before the first step
         self.sgd_drop: Tensor | None = None
         self.clipped: Tensor | None = None
         self.before: Tensor | None = None
@@ -106,10 +98,6 @@ class Sensor:
     def probe(self) -> Probe:
         return (self.sampled or self._follow()).probe
 
-    @property
-    def network(self) -> list[float]:
-        return self._follow().plan.network
-
     def _keep_momentum_unless(self, is_seen: Callable[[Any, Group], bool]) -> None:
         """Steering a momentum that the step cannot see would mislead the controller."""
         groups = [group for group in self.optimizer.param_groups if "initial_momentum" in group]
@@ -125,13 +113,12 @@ class Sensor:
     def _starting(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], compiling: bool
     ) -> Call | None:
-        always_eager = isinstance(self.optimizer, WhitenedAdamW)
-        if _capturing() and not always_eager:
+        if _capturing():
             if not all(compiled.replays_see(g["lr"], g) for g in self.optimizer.param_groups):
                 raise UserError(misuse.RATE_IN_GRAPH)
             self._note_graph()
             return None
-        if (compiling and not always_eager) or compiled.compiles_itself(self.optimizer):
+        if compiling or compiled.compiles_itself(self.optimizer):
             compiled.use_tensors(self.optimizer)
             self._keep_momentum_unless(compiled.compiled_step_sees)
         self.eager, self.may_replay = True, self.captured
@@ -140,16 +127,9 @@ class Sensor:
             self.key = id(next(self._tensors(), None))
             number = self.carried + self.calls[self.key] + 1
             self.deciding = number == self.due
-            self.sampling = self.deciding or not self.own
-            if self.sampling and self.steps < number:
+            if self.steps < number:
                 self.before, self.gradients = self._follow().probe.weights(), None
                 self.has_gradient, self.sgd_drop, self.clipped = False, None, None
-            if self.deciding and self.own and not self._is_at_rest():
-                self.own.find_constraints()
-            if self.pretrained is None and not self.own and not self._is_at_rest():
-                self.pretrained = origin.looks_trained(origin.learning(self.optimizer.param_groups))
-        if not self.sampling:
-            return None
         # Before the step, since some optimizers overwrite them. A closure has yet to make them.
         self._read_gradients()
         if callable(closure := kwargs.get("closure")):
@@ -161,7 +141,7 @@ class Sensor:
 
     @torch.no_grad()
     def _measure_gradients(self) -> None:
-        if self.own or self.depth > 1:
+        if self.depth > 1:
             return
         if self.clipped is None and self.sgd_drop is None:
             self.clipped = self.clipping_meter.take()
@@ -169,10 +149,8 @@ class Sensor:
         if drop is not None:
             self.sgd_drop = drop if self.sgd_drop is None else self.sgd_drop + drop
 
-    def measures(self) -> tuple[Tensor | None, Tensor | None]:
+    def signals(self) -> tuple[Tensor | None, Tensor | None]:
         """Once for the last step: its drop with its slope, and the loop's clipping."""
-        if self.own:
-            return self.own.measured, self.own.clipped
         if not self.has_sample:
             return None, None
         if self.gradients is None:  # of a replayed graph
@@ -207,7 +185,7 @@ class Sensor:
             if id(tensor) in signs:
                 self.gradients[row] = rows[row] * signs[id(tensor)]
         if self.searching and (self.deciding or not self.depth) and not self.has_gradient:
-            self.has_gradient = any(_is_nonzero(tensor.grad) for tensor in self._tensors())
+            self.has_gradient = any_gradient(self.optimizer.param_groups)
 
     def _stepped(self) -> None:
         if _capturing() or not self.depth:
@@ -218,8 +196,7 @@ class Sensor:
         if self._skipped():
             return
         self.completed = True
-        if self.sampling:
-            self.after = self.probe.weights()
+        self.after = self.probe.weights()
         if not self.depth:
             self.calls[self.key] += 1
             unheard = not self.heard and self.steps == _UNHEARD_STEPS
@@ -232,9 +209,9 @@ class Sensor:
         overflow = getattr(self.optimizer, "found_inf", None)
         if torch.is_tensor(overflow) and (self.deciding or overflow.is_cpu) and bool(overflow):
             return True
-        return self._is_at_rest()
+        return self.is_at_rest()
 
-    def _is_at_rest(self) -> bool:
+    def is_at_rest(self) -> bool:
         """torch.distributed.checkpoint makes an optimizer's state by a step at a rate of 0."""
         return all(rate_on_host(group) == 0 for group in self.optimizer.param_groups)
 
@@ -245,9 +222,6 @@ class Sensor:
         return self.carried + max(self.calls.values(), default=0) or int(self.completed)
 
     def take_steps(self) -> int:
-        if self.depth and hasattr(self.optimizer, "lrpilot_traits"):
-            self.depth = 1  # it may call its scheduler at the end of its own step, before our hook
-            self._stepped()
         replayed = self.may_replay and not self.eager
         if replayed and not self.captured and self.optimizer.state:
             self._note_graph()
@@ -258,10 +232,10 @@ class Sensor:
     def _forget_steps(self) -> None:
         self.calls.clear()
         self.carried = self.depth = 0
-        self.completed, self.sampling, self.eager, self.heard = False, False, False, True
+        self.completed, self.deciding, self.eager, self.heard = False, False, False, True
 
     def arm(self, armed: int, searching: bool = False) -> None:
-        """Sample that one of the coming steps, counted from 1, or with 0 none.
+        """A decision follows that one of the coming steps, counted from 1, or with 0 none.
 
         With `searching`, `has_gradient` says whether any weight at all had one in that step.
         """
@@ -291,14 +265,9 @@ class Sensor:
         before = after if self.before is None else self.before
         return [part.to(after.device) for part in (before, after, self.gradients)]
 
-    def sample(self) -> np.ndarray:
-        """See `Reading.sample`. This waits for the device, and for the other shards' ranks."""
-        sample = torch.stack(self._sample_on_device())
-        return join_shards(sample, self.probe.tensors).cpu().numpy()
-
     def reading(self) -> Reading:
-        reading = (self.sampled or self._follow()).plan.reading(self.sample())
-        reading.pretrained = self.own.pretrained if self.own else bool(self.pretrained)
+        reading = (self.sampled or self._follow()).reading(self._sample_on_device())
+        reading.has_gradient = self.has_gradient
         return reading
 
     def output_weight(self) -> np.ndarray:
@@ -315,7 +284,6 @@ class Sensor:
             "unannounced_steps": self.steps,
             "unannounced_sample": [None if part is None else part.cpu() for part in step],
             "has_gradient": self.has_gradient,
-            "pretrained": self.pretrained,
             "step_measures": [
                 None if part is None else part.to("cpu", copy=True)
                 for part in (self.estimates.average, self.sgd_drop, self.clipped)
@@ -333,18 +301,10 @@ class Sensor:
             self._follow().probe.weights()
         self.before, self.after, self.gradients = state.get("unannounced_sample", [None] * 3)
         self.has_gradient = state.get("has_gradient", False)
-        self.pretrained = state.get("pretrained", False if state["last_epoch"] else None)
         parts = copy.deepcopy(state.get("step_measures", [None] * 3))
         self.estimates.average, self.sgd_drop, self.clipped = parts
         if self.sampled and any(map(is_sharded, self.sampled.probe.tensors)):
             self.before = self.estimates.average = None  # they were one rank's part
-
-
-def _is_nonzero(gradient: Tensor | None) -> bool:
-    if gradient is None:
-        return False
-    values = gradient._values() if gradient.is_sparse else local_part(gradient)
-    return bool(values.numel() and torch.linalg.vector_norm(values, math.inf) != 0)
 
 
 def _capturing() -> bool:

@@ -1,4 +1,4 @@
-"""What an optimizer's step does: as it declares, or as a twin of it shows on one small matrix."""
+"""What an optimizer's step does: as a twin of it shows on one small matrix."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lrpilot.watch.nesting import algorithm_of, innermost
+from lrpilot.watch.nesting import algorithm_of
 
 Group = dict[str, Any]
 
@@ -92,11 +92,8 @@ def _measure(kind: type, settings: Group, sparse: bool) -> Traits:
 
 
 def traits_of(optimizer: Optimizer) -> Traits:
-    """Its attribute `lrpilot_traits`, or else a guess from its largest group. It is only read."""
+    """By its largest group. The optimizer itself is only read."""
     inner = algorithm_of(optimizer)
-    for layer in (optimizer, innermost(optimizer), inner):
-        if (declared := getattr(layer, "lrpilot_traits", None)) is not None:
-            return declared
     group = max(inner.param_groups, key=lambda group: len(group["params"]))
     settings = {key: _on_host(value) for key, value in group.items() if key != "params"}
     settings |= {key: _PLAIN[key] for key in _PLAIN if key in settings} | {"lr": _RATE}
@@ -119,9 +116,3 @@ def traits_of(optimizer: Optimizer) -> Traits:
     keys = named if packed else set(settings)
     like_sgd = "momentum" in keys and not {"betas", "eps", "ns_steps"} & keys
     return Traits(not like_sgd, True, like_sgd, like_sgd or not packed, is_sgd=like_sgd)
-
-
-def first_momentum(optimizer: Optimizer, traits: Traits) -> float:
-    group = optimizer.param_groups[0]
-    momentum = group.get("initial_momentum") or momentum_of(group)
-    return momentum if traits.has_momentum and 0 < momentum < 1 else 0.0

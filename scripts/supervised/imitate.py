@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lrpilot.control.actor import Actor
-from lrpilot.control.features import ALL_FEATURES, SHAPES
+from lrpilot.control.rules import ALL_FEATURES, SHAPES
 from scripts.supervised.sweep import DECISIONS, LEVEL_SPAN, SPACING, Sweep
 
 _STEP = 0.1

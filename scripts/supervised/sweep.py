@@ -64,7 +64,7 @@ def _run(
     for decision in range(DECISIONS):
         going = {i: episode for i, episode in batch.episodes.items() if not episode.done}
         for i, episode in going.items():
-            levels[i, decision] = math.log(episode.rule.level)
+            levels[i, decision] = math.log(episode.schedule.level)
             observations[i, decision] = episode.observation
         steps = steer(decision, levels[:, decision], observations[:, decision])
         if others and memory:

@@ -14,7 +14,7 @@ from support import lively_checkpoint, make, python, settings
 from lrpilot import Pilot, checkpoint
 from lrpilot.commands.compare import methods
 from lrpilot.commands.compare.loop import Method, train
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.schedule import warmup_and_decay
 from lrpilot.envs.choosing import episode_seed
 from lrpilot.envs.playing import plain_batch
 from lrpilot.run.cluster import join_cluster

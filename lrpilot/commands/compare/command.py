@@ -28,7 +28,7 @@ from lrpilot.errors import UserError, refuse
 from lrpilot.fields import bad_values, take
 from lrpilot.files import claim_folder
 from lrpilot.flags import FlagParser
-from lrpilot.pilot import Unsteered
+from lrpilot.pilot import unsteered
 from lrpilot.plotting import render
 from lrpilot.run.machine import default_workers
 from lrpilot.run.processes import forking_context
@@ -71,7 +71,7 @@ def _results(title: str, task: BaseTask, flags: dict[str, Any], rows: list[Row])
 
 def _that_can_run(entrants: list[Entrant], task: BaseTask) -> list[Entrant]:
     try:
-        Unsteered(task.new_model(0), **task.role_hints)
+        unsteered(task.new_model(0), **task.role_hints)
     except UserError as error:
         print(f"Leaving out Pilot: {error}")
         return [entrant for entrant in entrants if entrant.method != OPTIMIZER]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from lrpilot.commands.compare.loop import Method, train
 from lrpilot.control.actor import Actor
-from lrpilot.control.timetable import WARMUP_SHARE, warmup_and_decay
+from lrpilot.control.schedule import WARMUP_SHARE, warmup_and_decay
 from lrpilot.pilot import Pilot
 from lrpilot.scheduler import PilotLR
 from lrpilot.tasks.base import BaseTask
@@ -94,7 +94,6 @@ def pilot_lr(
     model: nn.Module,
     rate: float = BUILT_WITH,
     checkpoint: str | None = None,
-    kind: Callable[..., PilotLR] = PilotLR,
 ) -> Method:
     def validate() -> tuple[float, Tensor]:
         score = task.score(model, "val")
@@ -103,7 +102,7 @@ def pilot_lr(
     optimizer = own_optimizer(task, model, rate)
     for group in [] if task.traits.has_roles else optimizer.param_groups:
         group.pop("role", None)
-    pilot = kind(
+    pilot = PilotLR(
         optimizer,
         task.steps,
         steps_per_epoch=task.steps_per_epoch,
@@ -124,21 +123,19 @@ def pilot(task: BaseTask, model: nn.Module, checkpoint: str | None = None) -> Me
         optimizer,
         before_step=optimizer.observe,
         observe_validation=optimizer.observe_validation,
-        scheduler=optimizer.scheduler,
+        scheduler=optimizer,
     )
 
 
 def untrained(task: BaseTask, model: nn.Module, checkpoint: str | None = None) -> Method:
     """The controller's network with the weights that it had before training."""
 
-    class Untrained(PilotLR):
-        def _choose(self, observation: np.ndarray) -> Any:
-            if not self.history:
-                with PrivateRandomness(torch.device("cpu"), 0).active():
-                    self._actor = Actor(self._actor.spec)
-            return super()._choose(observation)
-
-    return pilot_lr(task, model, checkpoint=checkpoint, kind=Untrained)
+    method = pilot_lr(task, model, checkpoint=checkpoint)
+    controller = method.scheduler._controller
+    with PrivateRandomness(torch.device("cpu"), 0).active():
+        controller.actor = Actor(controller.actor.spec)
+    method.scheduler.start_over(task.steps)
+    return method
 
 
 def replay(
@@ -154,8 +151,8 @@ def replay(
     run = train(donor, seed, functools.partial(pilot_lr, donor, checkpoint=checkpoint))
     actions = [row["action"] for row in run.method.scheduler.history if row["reason"] == "decision"]
 
-    class Replay(PilotLR):
-        def _choose(self, observation: np.ndarray) -> Any:
-            return actions[min(self._driver.rule.decision, len(actions) - 1)]
-
-    return pilot_lr(task, model, checkpoint=checkpoint, kind=Replay)
+    method, remaining = pilot_lr(task, model, checkpoint=checkpoint), iter(actions)
+    actor = method.scheduler._controller.actor
+    actor.act = lambda _, memory: (np.array([next(remaining, actions[-1])]), memory)
+    method.scheduler.start_over(task.steps)
+    return method

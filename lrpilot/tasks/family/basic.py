@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lrpilot.control.level import START_LEVEL
-from lrpilot.control.timetable import warmup_and_decay
+from lrpilot.control.schedule import START_LEVEL, warmup_and_decay
 from lrpilot.fast import accelerate
 from lrpilot.tasks.examples import Examples, TaskData
 from lrpilot.tasks.family import changes, networks, problems

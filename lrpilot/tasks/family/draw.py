@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lrpilot.control.level import START_LEVEL
+from lrpilot.control.schedule import START_LEVEL
 from lrpilot.tasks.base import VALIDATIONS
 from lrpilot.tasks.examples import Examples
 from lrpilot.tasks.family import changes, designs, pretrained, problems, tables, unusual

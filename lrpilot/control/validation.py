@@ -1,4 +1,4 @@
-"""Reads the validation loss beside the training loss, to tell when a run overfits."""
+"""The one reader of the validation loss: is it getting worse, and does the run overfit?"""
 
 import itertools
 import math
@@ -6,19 +6,23 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-BRAKE = 7.0
-_MOST_BRAKES = 2
+VALIDATIONS = 4  # the latest is compared with the mean of the others
+BRAKE, MOST_BRAKES = 7.0, 2  # overfitting divides the level by the first, so many times at most
 _STEPS = 12  # the fewest whose mean stands for the training loss
-_LEAST_FIT, _ERRORS = 0.1, 2.5  # a change of its log must exceed both; the second in standard errors
+_LEAST_FIT, _ERRORS = (
+    0.1,
+    2.5,
+)  # a change of its log must exceed both; the second in standard errors
 _OVERFITS, _RECOVERS = 0.1, 0.5  # the shares of its fall that the validation loss follows
 _LEAST_GAIN = 0.03
 _LEAST_RISE = 0.3
 
 
 @dataclass
-class OverfitBrake:
-    """Only changes of logs count, since the two losses may be in different units."""
+class Validation:
+    """Only changes of logs count, since it may be in other units than the training loss."""
 
+    values: list[float] = field(default_factory=list)  # the latest
     ceiling: float = math.inf  # on the level
     brakes: int = 0  # how often it has been lowered
     pending: float | None = None  # a validation loss that no decision has seen
@@ -26,9 +30,39 @@ class OverfitBrake:
     # Where both last fell: logs of the validation and the training loss, and the second's error.
     anchor: list[float] | None = None
     lowest: list[float] | None = None  # the log of the training loss, and its error
+    # For the features: the latest positive value, the best, and their gaps to the training loss.
+    latest: float | None = None
+    best: float = math.inf
+    gap: float = 0.0
+    first_gap: float | None = None
+
+    def observe(self, loss: float) -> None:
+        earlier = [value for value in self.values if math.isfinite(value)]
+        self.values = [*earlier, loss][-VALIDATIONS:]
+        if loss not in earlier[-1:]:  # a repeat was not measured anew
+            self.pending = loss
+
+    @property
+    def worsening(self) -> bool:
+        """Not against the best so far: one lucky value would hold the level down for good."""
+        *earlier, latest = self.values or [0.0]
+        return not math.isfinite(latest) or bool(earlier and latest > statistics.mean(earlier))
+
+    def features(self, log_train_loss: float) -> dict[str, float]:
+        if self.values and 0 < self.values[-1] < math.inf and self.values[-1] != self.latest:
+            self.latest, self.best = self.values[-1], min(self.best, self.values[-1])
+            self.gap = math.log(self.latest) - log_train_loss
+            self.first_gap = self.gap if self.first_gap is None else self.first_gap
+        if self.latest is None or self.first_gap is None:
+            return {}
+        return {
+            "has_validation": 1.0,
+            "validation_over_best": math.asinh(math.log(self.latest / self.best) / 0.05),
+            "validation_gap": math.asinh((self.gap - self.first_gap) / 0.3),
+        }
 
     def update(self, window: Sequence[float], level: float, past_warmup: bool) -> bool:
-        """Before each decision, with the training losses since the last.
+        """Before each decision, with the training losses since the last: sets the `ceiling`.
 
         Returns whether the training loss has risen so clearly that the job must have changed, as
         by pruning or a new loss. The validations so far then say nothing of it.
@@ -43,6 +77,7 @@ class OverfitBrake:
         lowest = self.lowest = min(self.lowest or [math.inf], [training, error])
         if training - lowest[0] > max(_LEAST_RISE, _ERRORS * math.hypot(error, lowest[1])):
             self.ceiling, self.brakes, self.anchor, self.lowest = math.inf, 0, None, None
+            self.values = []
             return True
         if latest and math.isfinite(latest):
             self._compare(latest, [training, error], level if past_warmup else None)
@@ -50,17 +85,17 @@ class OverfitBrake:
 
     def _compare(self, latest: float, training: list[float], level: float | None) -> None:
         """A measure that is maximized comes negated. Its changes are small, so any gain will do."""
-        validation, sensitivity = math.log(abs(latest)) * math.copysign(1, latest), latest > 0
+        validation, is_loss = math.log(abs(latest)) * math.copysign(1, latest), latest > 0
         # Before the level has been found, a ceiling could end a run that has learned nothing.
         if self.anchor is not None and level is not None:
             gain, fit = self.anchor[0] - validation, self.anchor[1] - training[0]
             clear = fit > max(_LEAST_FIT, _ERRORS * math.hypot(training[1], self.anchor[2]))
-            if clear and gain < _OVERFITS * fit * sensitivity:
-                if self.brakes < _MOST_BRAKES:
+            if clear and gain < _OVERFITS * fit * is_loss:
+                if self.brakes < MOST_BRAKES:
                     self.ceiling, self.brakes = level / BRAKE, self.brakes + 1
                 self.anchor = [min(validation, self.anchor[0]), *training]
                 return
-            if gain > max(_LEAST_GAIN, _RECOVERS * fit) * sensitivity:
+            if gain > max(_LEAST_GAIN, _RECOVERS * fit) * is_loss:
                 self.ceiling, self.brakes = math.inf, 0
         if self.anchor is None or validation < self.anchor[0]:
             self.anchor = [validation, *training]

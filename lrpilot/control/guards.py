@@ -1,4 +1,4 @@
-"""Keeps the size of the optimizer's steps within a band.
+"""The guards that measure the optimizer's steps: a band on their size, and an alarm for blow-ups.
 
 A step is judged by its *predicted drop*, `-(gradient . step) / loss`: the share of its own batch's
 loss that it would remove if the loss were linear. With momentum a gradient goes on acting, so the
@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lrpilot.control.rules import Reading
+from lrpilot.control.features import Reading
+from lrpilot.control.schedule import OptimizerTraits
 
 STEP_MEMORY = 20  # steps in the moving average of the steps, and in those of this file
 PROBE = 1e-10  # on the level of SGD, until a gradient has shown the loss's unit
@@ -26,12 +27,14 @@ _MOST_IN_ONE_STEP = 2.0  # times the highest drop
 _DOWNHILL, _UPHILL = -0.3, 0.6  # see `Band.direction`
 _PACE, _SHORT_RUN, _WIDEST = 0.2, 80, 30.0  # see `Band.widening`
 _LEAP = 10.0  # the most that a decision is raised by
-MOST_UPDATE_RATIO = 0.5  # a step over its weights
+_MOST_UPDATE_RATIO = 0.5  # a step over its weights
 _SAFE_UPDATE_RATIO = 1e-4  # steps this short are never too long, whatever the loss's value
 _DEVIATIONS = 4.0
+_ALARM_MEMORY = 0.9
+_OWN_SHARE = 0.5  # of a rise in the loss
 
 
-class Measure(NamedTuple):
+class Signals(NamedTuple):
     """What one step showed. What was not measured is None."""
 
     loss: float | None
@@ -51,9 +54,7 @@ class Limits(NamedTuple):
 class Band:
     """Its numbers are moving averages over the steps, unless a comment says otherwise."""
 
-    adaptive: bool = True
     probing: bool = False  # see PROBE
-    pretrained: bool = False
     steps: int = 0
     loss: float = 0.0
     deviation: float = 0.0  # of the loss from its average
@@ -72,8 +73,8 @@ class Band:
     largest_weight: float = 0.0  # likewise
     moves: bool = True  # whether rounding left anything of the last decision's step
 
-    def update(self, measure: Measure, total_steps: int) -> None:
-        loss, drop, slope, clipping = measure
+    def update(self, signals: Signals, total_steps: int) -> None:
+        loss, drop, slope, clipping = signals
         if drop is None or slope is None or not math.isfinite(drop + slope + (loss or 0.0)):
             return
         self.steps += 1
@@ -98,7 +99,6 @@ class Band:
     def read(self, reading: Reading, start: np.ndarray | None) -> None:
         """At a decision. `start` is the first sample of the weights."""
         weights, after, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
-        self.pretrained |= reading.pretrained
         self.sensitivity = self.clipping * reading.whole(np.abs(gradient * after))
         self.largest_weight = float(np.abs(after).max())
         self.moves = bool((after != weights).any() or not gradient.any())
@@ -127,15 +127,15 @@ class Band:
         """A size of the loss that a constant within it does not affect."""
         return max(self.highest_loss - self.loss, self.gained, _DEVIATIONS * self.deviation)
 
-    def _most_drop(self, momentum: float) -> float:
-        most = self.widening * (_MOST_PRETRAINED_DROP if self.pretrained else _MOST_DROP)
-        return most if self.adaptive else min(most, _STABLE_DROP / (1 - momentum))
+    def _most_drop(self, traits: OptimizerTraits, momentum: float) -> float:
+        most = self.widening * (_MOST_PRETRAINED_DROP if traits.pretrained else _MOST_DROP)
+        return most if traits.adaptive else min(most, _STABLE_DROP / (1 - momentum))
 
     def _level_for(self, drop: float) -> float:
         return drop * self.loss_scale / self.drop if self.drop and self.loss_scale else math.inf
 
-    def highest_level(self, momentum: float) -> float:
-        return self._level_for(self._most_drop(momentum))
+    def highest_level(self, traits: OptimizerTraits, momentum: float) -> float:
+        return self._level_for(self._most_drop(traits, momentum))
 
     def lowest_level(self, level: float, steps: int) -> float:
         """For a run of this length. Short steps are too short only while they lead downhill."""
@@ -146,9 +146,16 @@ class Band:
         drop = _LEAST_DROP / math.sqrt(steps) * min(1.0, self._change / (self.loss_scale or 1.0))
         return -self.direction * min(self._level_for(drop), _LEAP * level)
 
-    def limits(self, momentum: float) -> Limits:
-        drop = _MOST_IN_ONE_STEP * self._most_drop(momentum) * self.loss_scale / self.clipping
-        length = MOST_UPDATE_RATIO * self.weight_norm
+    def bounded_level(self, level: float, update_ratio: float) -> float:
+        """To which a decision may climb. Near a saddle the drop does not show a step's danger."""
+        bounds = update_ratio and self.weight_norm
+        return level * max(1.0, _MOST_UPDATE_RATIO / update_ratio) if bounds else math.inf
+
+    def limits(self, traits: OptimizerTraits, momentum: float) -> Limits:
+        drop = (
+            _MOST_IN_ONE_STEP * self._most_drop(traits, momentum) * self.loss_scale / self.clipping
+        )
+        length = _MOST_UPDATE_RATIO * self.weight_norm
         return Limits(*((1 - momentum) * most or math.inf for most in (drop, length)))
 
     def first_level(self, reading: Reading) -> float:
@@ -158,3 +165,40 @@ class Band:
         by_loss = _FIRST_DROP * self.loss_scale / (self.clipping * pull) if pull else 0.0
         by_weights = 0.1 * _SAFE_UPDATE_RATIO * math.sqrt(size / pull) if pull else 0.0
         return min(filter(None, (by_loss, by_weights)), default=0.0)
+
+
+@dataclass
+class BlowUpAlarm:
+    """Rings at the second loss in a row that the steps have raised far above the recent ones.
+
+    The new gradient says how much of the loss would go if the recent steps were undone. After a
+    change of loss or of task, and for a hard batch, that is little.
+    """
+
+    first: float | None = None
+    mean: float = 0.0
+    deviation: float = 0.0
+    streak: int = 0
+
+    def rings(self, signals: Signals) -> bool:
+        """A slope that is not measured blames the steps. An infinite one is proof by itself."""
+        loss, _, slope, clipping = signals
+        if loss is None or not math.isfinite(loss):
+            return False
+        if self.first is None:
+            if loss:  # a loss that starts at 0 has yet to be switched on
+                self.first = self.mean = loss
+            return False
+        # Spikes in a loss that is nearly zero are ordinary, so half the first loss is a floor.
+        limit = max(self.mean + 2 * abs(self.mean) + 4 * self.deviation, self.first / 2)
+        caused = math.inf if slope is None else STEP_MEMORY * slope * (clipping or 1.0)
+        if loss > limit and caused > _OWN_SHARE * (loss - self.mean):
+            self.streak += 1
+        else:
+            self.streak = 0
+            self.deviation += (1 - _ALARM_MEMORY) * (abs(loss - self.mean) - self.deviation)
+            self.mean += (1 - _ALARM_MEMORY) * (loss - self.mean)
+        if self.streak < 2 and slope != math.inf:
+            return False
+        self.streak, self.mean = 0, loss  # ring again only if it worsens
+        return True

@@ -1,0 +1,314 @@
+"""The controller: signals go in, and the next step's settings come out. It knows no optimizer.
+
+`Pilot`, `PilotLR` and the environments all run on it, guards included, so an actor is deployed on
+exactly what it was trained on.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lrpilot.control.controls import CONTROLS, EVEN, ROLES
+from lrpilot.control.features import Observer, Reading
+from lrpilot.control.formulations import as_steered
+from lrpilot.control.guards import PROBE, SLACK, Band, BlowUpAlarm, Limits, Signals
+from lrpilot.control.schedule import (
+    QUICK_PROGRESS,
+    WARMUP_SHARE,
+    Controls,
+    OptimizerTraits,
+    Schedule,
+)
+from lrpilot.control.validation import Validation
+
+if TYPE_CHECKING:  # it imports torch, which `--help` should not wait for
+    from lrpilot.control.actor import Actor
+
+BACK_OFF = 4.0  # a blow-up divides the level by this
+
+Agree = Callable[[Any], Any]  # gives all ranks one value, since what each has seen may differ
+
+
+def _alone(value: Any) -> Any:
+    return value
+
+
+class Controller:
+    """After each step call `update`, and then `decide` if `decision_due`.
+
+    An environment has no actor, and calls the parts of `decide` itself: `waits`, `observe`, `act`.
+    """
+
+    def __init__(self, schedule: Schedule, back_off: bool, actor: "Actor | None" = None) -> None:
+        self.schedule, self.observer, self.validation = schedule, Observer(), Validation()
+        self.band = Band(probing=schedule.probes > 0) if schedule.kind == "all" else None
+        self.alarm = BlowUpAlarm() if back_off else None
+        self.actor, self.memory = actor, actor and actor.initial_state(1)
+        self.step = 0  # how many the optimizer has taken
+        self.losses: list[float] = []  # of the current window
+        self.history: list[dict[str, Any]] = []
+        self.first_plan: list[Any] = [schedule.total_steps, schedule.open_ended, schedule.max_lr]
+        self.memorised = 0.0  # see `_overfitting`
+        self.not_finite = 0  # losses in the whole run
+        self.not_finite_in_a_row = 0
+        self._controls: Controls | None = None
+
+    def controls(self) -> Controls:
+        """For the next step."""
+        self._controls = self._controls or self.schedule.controls(self.step)
+        return self._controls
+
+    def plan(self) -> list[Controls]:
+        """For the rest of the window, unless a guard steps in."""
+        return [self.schedule.controls(step) for step in range(self.step, self.schedule.end)]
+
+    def limits(self) -> Limits:
+        return self.band.limits(self.schedule.traits, self.momentum) if self.band else Limits()
+
+    @property
+    def momentum(self) -> float:
+        return self.controls().momentum or self.schedule.traits.first_momentum
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.schedule.total_steps and not self.schedule.open_ended
+
+    @property
+    def decision_due(self) -> bool:
+        return self.step >= self.schedule.end and not self.finished
+
+    @property
+    def may_go_back(self) -> bool:
+        return self.alarm is not None and not self.finished
+
+    def decides_after(self, steps: int) -> bool:
+        return self.step + steps >= self.schedule.end and not self.schedule.in_last_window
+
+    def update(self, signals: Sequence[Signals], steps: int = 1) -> bool:
+        """Count steps, with the signals that have arrived. Returns whether the run has blown up."""
+        schedule, losses = self.schedule, [each.loss for each in signals if each.loss is not None]
+        self.step, self._controls = self.step + steps, None
+        for loss in losses:
+            self.not_finite += not math.isfinite(loss)
+            self.not_finite_in_a_row = 0 if math.isfinite(loss) else self.not_finite_in_a_row + 1
+        if self.step <= schedule.total_steps:
+            self.losses += losses
+        if self.band:
+            for each in signals:
+                self.band.update(each, schedule.planned_steps)
+        if self.step >= schedule.total_steps:
+            return False
+        if self.alarm and any(list(map(self.alarm.rings, signals))):
+            schedule.back_off(BACK_OFF)
+            self._record("back-off", guards=["blow-up"])
+            return True
+        if self.band:
+            self._keep_in_band(self.band, steps)
+        return False
+
+    def _keep_in_band(self, band: Band, steps: int) -> None:
+        """Lower the level at once if the latest steps show that the next would be too long."""
+        schedule, rate = self.schedule, self.controls().rate
+        if schedule.steps_per_epoch and band.loss_scale:
+            self.memorised += steps * rate * band.drop / band.loss_scale / schedule.steps_per_epoch
+        highest = band.highest_level(schedule.traits, self.momentum)
+        excess = rate / schedule.shape(self.step) / highest
+        if excess > SLACK and self.step < schedule.end:
+            schedule.limit(most := schedule.level_at(self.step) / excess)
+            self._record("bound", guards=["long step"], most=most)
+
+    def decide(self, reading: Reading, agree: Agree = _alone) -> None:
+        if not self.waits(reading, agree):
+            self.act(self.choose(self.observe(reading)), agree)
+
+    def choose(self, observation: np.ndarray) -> Any:
+        assert self.actor
+        assert self.memory
+        actions, self.memory = self.actor.act(observation[None], self.memory)
+        return actions.squeeze().tolist()
+
+    def waits(self, reading: Reading, agree: Agree = _alone) -> bool:
+        """Whether the window is struck from the plan, with no decision made.
+
+        It is if nothing could be learned in it, or it was SGD's probe.
+        """
+        schedule, band = self.schedule, self.band
+        if reading.sample is None or schedule.kind == "direct":
+            return False
+        switched_off = bool(self.losses) and not any(self.losses)
+        idle = switched_off if schedule.decision > 1 else not reading.has_gradient
+        if idle and not reading.sample[2].any():
+            schedule.wait(self.step)
+            if self.history[-1]["reason"] != "wait":
+                self._record("wait")
+        elif band and band.probing:
+            band.read(reading, None)
+            level = 0.0 if schedule.traits.adaptive else band.first_level(reading)
+            schedule.rescale(factor := agree(level / schedule.level or 1 / PROBE))
+            schedule.wait(self.step)
+            self.band = Band()
+            self.observer.motion.begin(reading.matrices[0])  # before the probe, zeros are zeros
+            self._record("wait", rescaled=factor)
+        else:
+            return False
+        self.history[-1]["until"], self._controls = self.step, None
+        self.losses, self.alarm = [], self.alarm and BlowUpAlarm()
+        return True
+
+    def observe(self, reading: Reading) -> np.ndarray:
+        """The features of the window that has ended, or the first ones if there has been none."""
+        schedule, losses = self.schedule, self.losses
+        if schedule.decision == 1 and any(losses):  # the first loss is the features' unit
+            losses = list(itertools.dropwhile(lambda loss: loss == 0, losses))
+        schedule.end, self._controls = max(schedule.end, self.step), None  # it may come late
+        if self.band and reading.sample is not None:
+            self.band.read(reading, self.observer.motion.start)
+        return self.observer.observe(schedule, losses, reading, self.validation)
+
+    def act(self, action: Any, agree: Agree = _alone, noise: float = 0.0) -> None:
+        """Take a decision, within the bounds that the guards set."""
+        schedule, validation, factor = self.schedule, self.validation, 1.0
+        action, guards = schedule.numbers(action), list[str]()
+        if self.band and self.alarm:
+            # In a long run the level has been found after as many decisions as in a short one.
+            stage = max(schedule.progress, schedule.share_at(schedule.decision))
+            if validation.update(self.losses, schedule.level, stage > WARMUP_SHARE):
+                self.memorised = 0.0
+        if validation.worsening and (held := self._without_climb(action)) != action:
+            action, guards = held, ["worsening validation"]
+        if self.band:
+            action[0], factor = self._within_band(self.band, action, guards)
+        *action, factor, schedule.decay_share = agree([*action, factor, self._decay_share()])
+        schedule.rescale(factor)
+        schedule.act(action, noise)
+        self._record(
+            "decision",
+            action=action if self.band else (int if schedule.discrete else float)(action[0]),
+            guards=guards or None,
+            rescaled=None if factor == 1 else factor,
+            ceiling=validation.ceiling if validation.brakes else None,
+            decay_share=schedule.traits.decay_unit and schedule.decay_share,
+        )
+        self.losses = []
+
+    def _without_climb(self, action: list[float]) -> list[float]:
+        schedule, (first, *rest) = self.schedule, action
+        if schedule.kind == "direct":
+            return [(first or 2.0) if schedule.discrete else min(first, 1.0)]
+        offset = schedule.offsets.get("level_offset", 0.0) / CONTROLS["level_offset"].span
+        return [min(first, 0.0), *(min(value, offset) for value in rest[:1]), *rest[1:]]
+
+    def _within_band(
+        self, band: Band, action: list[float], guards: list[str]
+    ) -> tuple[float, float]:
+        """The action's step for the level, and a factor for what one step cannot reach."""
+        schedule, step = self.schedule, min(1.0, max(-1.0, action[0]))
+        if band.probing:
+            return step, PROBE
+        factor, offsets = schedule.asked_by(action)
+        level = wanted = schedule.level * factor
+        offset, cause = math.exp(offsets["level_offset"]), None
+        has_climbed = schedule.share_at(schedule.decision) >= QUICK_PROGRESS
+        if has_climbed and not self.validation.worsening:
+            now = schedule.level * math.exp(schedule.offsets.get("level_offset", 0.0))
+            floor = band.lowest_level(now, self._steps_in_sight()) * (1 - self._overfitting())
+            if (floor := min(floor, schedule.max_lr) / offset) > level:
+                level, cause = floor, "short step"
+        update_ratio = self.observer.weights.update_ratio(schedule.level)
+        for name, ceiling in (
+            ("long step", band.highest_level(schedule.traits, self.momentum) / offset),
+            ("step bound", band.bounded_level(schedule.level, update_ratio)),
+            ("overfitting", self.validation.ceiling),
+        ):
+            if ceiling < level:
+                level, cause = ceiling, name
+        guards += [cause] if cause else []
+        if level > max(wanted, schedule.bounds[1]):  # which the factor widens
+            return step, level / wanted
+        step += math.log(level / wanted, schedule.action_range)
+        reached = min(1.0, max(-1.0, step))
+        return reached, schedule.action_range ** (step - reached)
+
+    def _steps_in_sight(self) -> int:
+        """The run's length, but less where it may be stopped at any time."""
+        schedule, left = self.schedule, self.schedule.total_steps - self.schedule.end
+        if schedule.open_ended or schedule.starts_quickly:
+            left = min(left, max(100, schedule.end))
+        return min(schedule.planned_steps, self.step + left)
+
+    def _overfitting(self) -> float:
+        """From 0 to 1: how strong the evidence of it is.
+
+        A step lowers the loss of its own batch by its drop, more than that of any other. Summed
+        over the steps, that is the share of the training loss that the run has `memorised`.
+        """
+        steps = self.schedule.steps_per_epoch
+        if self.validation.brakes:
+            return 1.0
+        if not steps or self.step < steps:
+            return 0.0
+        return min(1.0, self.memorised) * (1 - 1 / max(1, steps))
+
+    def _decay_share(self) -> float:
+        """AdamW's decay caps the weights at one over it, so it leaves them room to double."""
+        decay, largest = self.schedule.full_decay, self.band and self.band.largest_weight
+        if self.schedule.traits.is_pilot or not (decay and largest):
+            return self._overfitting()
+        return min(self._overfitting(), 0.5 / largest / decay)
+
+    def retell(self, traits: OptimizerTraits) -> None:
+        """The optimizer or its first weights have turned out to be other than they seemed."""
+        self.schedule.traits, self._controls = as_steered(traits, self.schedule.kind), None
+
+    def replan(self, total_steps: int | None, decay: bool = False) -> None:
+        self.schedule.replan(self.step, total_steps, decay)
+        self._record("decay" if decay else "plan")
+        self.history[-1]["total_steps"] = total_steps
+
+    def cap(self, max_lr: float) -> None:
+        self.schedule.max_lr = max_lr
+        self._record("max_lr", max_lr=max_lr)
+
+    def _record(self, reason: str, **details: Any) -> None:
+        """Of a change to the schedule. Details that are None are left out."""
+        self._controls = None
+        finite, now = [loss for loss in self.losses if math.isfinite(loss)], self.controls()
+        entry = {"step": self.step, "reason": reason, "action": None, "level": self.schedule.level}
+        entry |= {"lr": now.rate, "loss": sum(finite) / len(finite) if finite else None}
+        details["factors"] = (
+            None if now.factors == EVEN else dict(zip(ROLES, now.factors, strict=True))
+        )
+        details |= {"momentum": now.momentum, "weight_decay": now.weight_decay}
+        self.history.append(entry | {key: v for key, v in details.items() if v is not None})
+
+    def replay(self) -> list[Controls]:
+        """The controls of every step so far, worked out again from the history."""
+        schedule, entries, taken = self.schedule.restarted(), self.history[::-1], []
+        schedule.total_steps, schedule.open_ended, schedule.max_lr = self.first_plan
+        waits_until = -1
+        for step in range(min(self.step, self.schedule.total_steps)):
+            if step <= waits_until:
+                schedule.wait(step)
+            while entries and entries[-1]["step"] == step:
+                entry = entries.pop()
+                schedule.rescale(entry.get("rescaled", 1.0))
+                match entry["reason"]:
+                    case "decision":
+                        schedule.end, schedule.decay_share = step, entry.get("decay_share", 1.0)
+                        schedule.act(entry["action"])
+                    case "back-off":
+                        schedule.back_off(entry.get("cut", BACK_OFF))
+                    case "bound":
+                        schedule.limit(entry["most"])
+                    case "wait":
+                        waits_until = entry["until"]
+                        schedule.wait(step)
+                    case "max_lr":
+                        schedule.max_lr = entry["max_lr"]
+                    case reason:
+                        schedule.replan(step, entry["total_steps"], reason == "decay")
+            taken.append(schedule.controls(step))
+        return taken
