@@ -56,32 +56,25 @@ def _pilot(task, model, checkpoint=None, without=None):
 
 
 def _without_whitening(pilot):
-    plan = pilot._plan
-
-    def emptied(run, new):
-        plan(run, new)
-        for whitener in run.whiteners.values():
-            whitener.sides = [None, None]
-
-    pilot._plan = emptied
+    pilot._direction = lambda entry, gradient: gradient
 
 
 def _without_strides(pilot):
-    take_in = pilot._take_in
+    prepare = pilot.prepare
 
-    def plainly(run, fresh):
-        take_in(run, fresh)
+    def plainly():
+        learning = prepare()
         for state in pilot.state.values():
             state.pop("stride", None)
+        return learning
 
-    pilot._take_in = plainly
+    pilot.prepare = plainly
 
 
 # Each takes its part out of a Pilot that has yet to step.
 PARTS = {
     "whitening": _without_whitening,
-    "decay": lambda pilot: setattr(pilot.scheduler._driver.rule, "decay_unit", None),
-    "final average": lambda pilot: setattr(pilot.scheduler, "finish", lambda: None),
+    "decay": lambda pilot: setattr(pilot._controller, "_decay_share", float),
     "strides": _without_strides,
 }
 

@@ -25,6 +25,7 @@ from torch import Tensor
 
 import lrpilot
 from benchmarks.small_problems import OPTIMIZERS, Problem, Trial, draw
+from lrpilot.control import guards
 from lrpilot.control.schedule import warmup_and_decay
 
 SWEEPS = Path(__file__).with_name("small_sweeps.json")
@@ -133,7 +134,12 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=REPORTED.start, help="the first seed")
     parser.add_argument("--runs", type=int, default=len(REPORTED))
     parser.add_argument("--sweeps", type=Path, default=SWEEPS, help="where sweeps are kept")
+    parser.add_argument(
+        "--no-step-bound", action="store_true", help="take out that guard, to see what it gives"
+    )
     args = parser.parse_args()
+    if args.no_step_bound:
+        guards._MOST_UPDATE_RATIO = 1e30
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", ".*pilot")
     sweeps, counts = Sweeps(args.sweeps), collections.Counter[str]()

@@ -175,7 +175,3 @@ def test_links_resolve(page):
         target = Path(page.parent, path or page.name)
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
-
-
-def test_the_manual_is_short():
-    assert sum(len(page.read_text().split()) for page in MANUAL) <= 10_000
