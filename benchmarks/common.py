@@ -1,9 +1,7 @@
-"""Timing that is fair on a noisy machine, the plain loop to measure against, and the trainer."""
+"""Timing that is fair on a noisy machine, and the plain loop to measure against."""
 
-import os
 import platform
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -55,18 +53,3 @@ def plain_loop(task, steps, seed=0):
             optimizer.step()
 
     return work
-
-
-def run_trainer(flags, folder, cores=None):
-    """Run `python main.py FLAGS` in `folder`, on its first `cores` cores. Returns its metrics."""
-    from lrpilot.files import read_records
-
-    allowed = sorted(os.sched_getaffinity(0))[:cores]
-    subprocess.run(
-        [sys.executable, str(ROOT / "main.py"), *flags.split()],
-        cwd=folder,
-        check=True,
-        stdout=subprocess.DEVNULL,
-        preexec_fn=lambda: os.sched_setaffinity(0, allowed),
-    )
-    return read_records(next(Path(folder).glob("logs/*_metrics.jsonl")))
