@@ -12,7 +12,7 @@ from lrpilot.control.schedule import Controls
 from lrpilot.errors import UserError
 from lrpilot.fields import NOT_NEGATIVE
 from lrpilot.optim import budget, stored
-from lrpilot.optim.step import WhitenedAdamW
+from lrpilot.optim.step import WhitenedAdamW, is_fixed
 from lrpilot.steering import Steering
 from lrpilot.watch import history, misuse
 from lrpilot.watch.describe import describe
@@ -65,10 +65,8 @@ class Pilot(Steering, WhitenedAdamW):
                 f"{checkpoint} observes validation data, which Pilot does not have. Train another "
                 "with --trainee-optimizer pilot."
             )
-        self._sampled, self._clipping = (
-            SampledWeights.choose(self.param_groups),
-            ClippingMeter(self),
-        )
+        self._sampled = SampledWeights.choose(self.param_groups)
+        self._clipping = ClippingMeter(self)
         self._best = BestWeights(model, self._ranks) if keep_best else None
         self._verbose, self._overruled = verbose, weight_decay is not None or bool(lr_scale)
         self.ends_itself = True  # else `keep_best` waits for `finish`, as the integrations need
@@ -116,7 +114,8 @@ class Pilot(Steering, WhitenedAdamW):
         if deciding:
             reading = self._sampled.reading([before, probe.weights(), gradient])
             reading.has_gradient = has_gradient
-            controller.retell(controller.schedule.traits._replace(pretrained=self._run.trained))
+            if (traits := controller.schedule.traits).pretrained != self._run.trained:
+                controller.retell(traits._replace(pretrained=self._run.trained))  # after a thaw
             self._decide(reading)
         self.recover(blew_up, controller.not_finite_in_a_row, controller.may_go_back)
         if self._best:
@@ -128,13 +127,15 @@ class Pilot(Steering, WhitenedAdamW):
     def _write_controls(self) -> None:
         self._heed_changes(refuse=False)
         self.set_controls(self._controller.controls(), self._controller.schedule.max_lr)
+        self._note_written()
+
+    def _note_written(self) -> None:
         self._written = [(g, g["lr"], g["betas"], g["weight_decay"]) for g in self.param_groups]
 
     def _heed_changes(self, refuse: bool = True) -> None:
         """A momentum or a weight decay that the user has set stays theirs. A rate cannot."""
-        for group, (same, rate, betas, decay) in zip(
-            self.param_groups, self._written, strict=False
-        ):
+        pairs = zip(self.param_groups, self._written, strict=False)
+        for group, (same, rate, betas, decay) in pairs:
             if group is not same:  # a state has been loaded
                 continue
             if refuse and group["lr"] != rate:
@@ -229,12 +230,13 @@ class Pilot(Steering, WhitenedAdamW):
     def _options(self) -> list[tuple[float, float | None]]:
         """Each group's factor on the rate, and the weight decay that it was given."""
         return [
-            (group.get("scale", 1.0), group["weight_decay"] if group.get("fixed") else None)
-            for group in self.param_groups
+            (g.get("scale", 1.0), g["weight_decay"] if is_fixed(g, "weight_decay") else None)
+            for g in self.param_groups
         ]
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the hooks and the wrappers that have been put on it."""
+        self._heed_changes(refuse=False)
         own = vars(self).keys() - {"step", "_counter", "_written"}
         return {key: vars(self)[key] for key in own if not key.startswith("_optimizer_")}
 
@@ -242,7 +244,8 @@ class Pilot(Steering, WhitenedAdamW):
         """`load_state_dict` comes here too, with the groups and the state alone."""
         super().__setstate__(state)
         if "_model" in state:
-            self._counter, self._written = budget.UseCounter(self._model), []
+            self._counter = budget.UseCounter(self._model)
+            self._note_written()
             if self._run.uses:
                 self._counter.stop()
 
@@ -278,8 +281,9 @@ def _groups(
     weight_decay: float | None = None,
 ) -> list[dict[str, Any]]:
     """One for each role and factor on the rate."""
-    scales = matched(model, "lr_scale", lr_scale or {}, '{"backbone.*": 0.1}')
-    for pattern, scale in (lr_scale or {}).items():
+    lr_scale = {} if lr_scale is None else lr_scale
+    scales = matched(model, "lr_scale", lr_scale, '{"backbone.*": 0.1}')
+    for pattern, scale in lr_scale.items():
         misuse.check(f"lr_scale[{pattern!r}]", "None" if scale is None else scale, NOT_NEGATIVE)
     misuse.check("weight_decay", weight_decay, NOT_NEGATIVE)
     parts: dict[tuple[str, float], list[Tensor]] = {}

@@ -1,4 +1,7 @@
-"""The shipped controllers on kinds of run that need an unusual rate, against Adam's best."""
+"""The shipped controllers on kinds of run that need an unusual rate, against Adam's best.
+
+`python tests/test_hard_recipes.py` prints the sweeps again, with the root on PYTHONPATH.
+"""
 
 import pytest
 import torch
@@ -64,11 +67,16 @@ def final_loss(recipe, way):
     return score().item()
 
 
-@pytest.mark.parametrize(
-    ("recipe", "rate", "most"), [(sines, 3e-3, 1.6), (constant, 0.1, 1.15), (hovering, 0.03, 1.15)]
-)
-def test_one_run_is_near_the_sweep(recipe, rate, most):
-    """Pilot still misses the level on these sines, and ends at 1.40."""
-    best = min(final_loss(recipe, rate * factor) for factor in (1 / 3, 1.0, 3.0))
-    assert final_loss(recipe, Pilot) < most * best
-    assert final_loss(recipe, PilotLR) < 1.15 * best
+# The middle of Adam's three rates, which are a factor of 3 apart, and the loss of the best.
+SWEEPS = {sines: (3e-3, 0.013316), constant: (0.1, 0.017123), hovering: (0.03, 0.012008)}
+
+
+@pytest.mark.parametrize("way", [Pilot, PilotLR])
+@pytest.mark.parametrize("recipe", SWEEPS)
+def test_one_run_is_near_the_sweep(recipe, way):
+    assert final_loss(recipe, way) < 1.15 * SWEEPS[recipe][1]
+
+
+if __name__ == "__main__":
+    for recipe, (rate, _) in SWEEPS.items():
+        print(recipe.__name__, min(final_loss(recipe, rate * by) for by in (1 / 3, 1.0, 3.0)))

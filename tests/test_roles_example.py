@@ -182,4 +182,6 @@ def test_the_groups_print_as_a_table_and_are_a_list():
 def test_a_scripted_model():
     scripted, expected = torch.jit.script(network()), param_groups(network()).roles
     assert param_groups(scripted).roles == expected
-    assert param_groups(scripted, example=torch.ones(2, 8)).roles == expected
+    for _ in range(3):  # TorchScript optimises a model that has run
+        assert param_groups(scripted, example=torch.ones(2, 8)).roles == expected
+        scripted(torch.ones(2, 8))

@@ -1,13 +1,23 @@
-"""The benchmark of users' loops tells harm from none."""
+"""The benchmark of users' loops tells harm from none, and a sample of it runs on Pilot.
+
+To make AdamW's results for the sample again, delete their file and run
+`python -m benchmarks.user_loops --first 0 --runs 10 --baselines tests/files/loop-baselines.json`.
+"""
 
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 
 from benchmarks import user_loops
 from benchmarks.loop_problems import Loop, Trial, draw
-from benchmarks.user_loops import Baselines, judge, run_adamw
+from benchmarks.user_loops import Baselines, judge, outcome, run_adamw
 
+STORED = Path(__file__).parent / "files" / "loop-baselines.json"
+# Pilot overfits these two, which have 150 and 300 examples and no validation. It ends at 1.5 and
+# 2.8 times AdamW's best.
+HARMED = {2, 4}
 PLAIN = Loop(0, steps=100)
 ADAPTERS = Loop(1, steps=100, start="adapters", shift=0.8, rank=4, steps_a_pass=8, nans_every=20)
 
@@ -50,3 +60,9 @@ def test_stored_baselines_are_not_run_again(baselines, monkeypatch):
 
 def test_a_printed_loop_builds_the_same_loop():
     assert all(eval(repr(loop)) == loop for loop in map(draw, range(50)))
+
+
+@pytest.mark.filterwarnings("ignore:.*pilot")
+def test_pilot_harms_no_further_loop_of_the_first_ten(tmp_path):
+    baselines = Baselines(Path(shutil.copy(STORED, tmp_path)))
+    assert {seed for seed in range(10) if outcome(draw(seed), baselines).harmed} <= HARMED

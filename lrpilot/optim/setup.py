@@ -34,8 +34,8 @@ class Run:
     whiteners: dict[int, Whitener] = field(default_factory=dict)
     decayed: list[int] = field(default_factory=list)  # the matrices of layers
     constrained: list[int] = field(default_factory=list)  # see `find_constraints`
-    statistics: Tensor | None = None  # see `repair_statistics`
-    on_trial: bool = False  # see `try_going_back`
+    statistics: Tensor | None = None  # see `_repair_statistics`
+    on_trial: int = 0  # the next batch's number in `_pursue_trial`
 
 
 def is_matrix(group: dict[str, Any], weight: Tensor) -> bool:

@@ -85,14 +85,14 @@ class WhitenedAdamW(Optimizer):
             gradients = [w.grad.to_dense() if w.grad.is_sparse else w.grad for w in weights]
             factor = self._clip_spike(gradients)
             self._update_whiteners(learning, gradients, factor)
-            if run.on_trial and not self._end_trial(factor):
+            if run.on_trial and not self._pursue_trial(bool(factor)):
                 return None
             steps, rows = self._propose(learning, gradients, factor)
             signals = self._sum(rows, weights)
             length = (most_drop / signals[0].abs()).nan_to_num(1.0).clamp(max=1)
             self._apply(learning, steps, length, (factor > 0) / STEP_MEMORY)
-        if run.on_trial:  # going back has helped, which proves a blow-up
-            run.on_trial, signals[1] = False, math.inf
+        if run.on_trial:  # it has proved a blow-up
+            run.on_trial, signals[1] = 0, math.inf
         return signals
 
     @torch.no_grad()
@@ -151,9 +151,10 @@ class WhitenedAdamW(Optimizer):
         refresh(due)
 
     def _direction(self, entry: Entry, gradient: Tensor) -> Tensor:
+        """Never the gradient itself, since the fused step scales its input in place."""
         whitener = self._run.whiteners[entry.position]
         if not any(whitener.sides) or entry.position in self._run.constrained:
-            return self._local(gradient)
+            return self._local(gradient).clone()
         if self._sharded:
             return shards.part_for(entry.weight, whitener.whiten(shards.whole(gradient)))
         return whitener.whiten(gradient)
@@ -162,28 +163,31 @@ class WhitenedAdamW(Optimizer):
         self, learning: list[Entry], gradients: list[Tensor], factor: Tensor
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Each weight's step, which waits in its gradient's memory, and its drop with its slope."""
-        run, steps, rows = self._run, [], []
+        steps, rows = [], []
         for group in self.param_groups:
             members = [(e, g) for e, g in zip(learning, gradients, strict=True) if e.group is group]
-            weights = [self._local(entry.weight) for entry, _ in members]
+            directions = [_like(self._local(e.weight), self._direction(e, g)) for e, g in members]
             states = [self.state[entry.weight] for entry, _ in members]
-            own = [_like(w, self._local(g)) for w, (_, g) in zip(weights, members, strict=True)]
-            # The loop will undo the steps of masked weights, so those count for nothing.
-            masked = [entry.position in run.constrained for entry, _ in members]
-            free = [g * (w != 0) if m else g for g, w, m in zip(own, weights, masked, strict=True)]
-            slopes = [_dot(g, self._local(s["average"])) for g, s in zip(free, states, strict=True)]
-            directions = [
-                _like(w, self._direction(*m)) for w, m in zip(weights, members, strict=True)
-            ]
-            shrink = 0 if is_fixed(group, "weight_decay") else group["lr"] * group["weight_decay"]
-            for i, step in enumerate(self._adam(group, directions, states, factor)):
-                if "stride" in states[i]:
-                    step.mul_(self._local(states[i]["stride"])).div_(run.typical)
-                rows.append(torch.stack([-_dot(free[i], step), slopes[i]]))
-                if shrink and members[i][0].position in run.decayed:
-                    _add_decay(step, weights[i], self._local(states[i].get("start", 0)), shrink)
-                steps.append(own[i].copy_(step))
+            proposed = self._adam(group, directions, states, factor)
+            for (entry, gradient), step in zip(members, proposed, strict=True):
+                gradient = _like(step, self._local(gradient))
+                rows.append(self._complete(entry, gradient, step))
+                steps.append(gradient.copy_(step))
         return steps, rows
+
+    def _complete(self, entry: Entry, gradient: Tensor, step: Tensor) -> Tensor:
+        """Give Adam's step its stride and its decay. Returns its drop and the slope."""
+        run, group, state = self._run, entry.group, self.state[entry.weight]
+        weight = self._local(entry.weight)
+        if "stride" in state:
+            step.mul_(self._local(state["stride"])).div_(run.typical)
+        if entry.position in run.constrained:  # the loop will undo the steps of masked weights
+            gradient = gradient * (weight != 0)
+        row = torch.stack([-_dot(gradient, step), _dot(gradient, self._local(state["average"]))])
+        shrink = 0 if is_fixed(group, "weight_decay") else group["lr"] * group["weight_decay"]
+        if shrink and entry.position in run.decayed:
+            _add_decay(step, weight, self._local(state.get("start", 0)), shrink)
+        return row
 
     def _adam(
         self, group: dict[str, Any], directions: list[Tensor], states: list[Any], factor: Tensor
@@ -259,8 +263,8 @@ class WhitenedAdamW(Optimizer):
             self._forget_moments()
             run.usual_norm, run.whiteners = None, {}
         elif goes_on and not_finite and not_finite % _PATIENCE == 0 and not run.on_trial:
-            self._retrace(-1)  # the next batch shows whether our own steps are to blame
-            run.on_trial = True
+            self._retrace(-1)
+            run.on_trial = 1
         if not_finite or run.steps % _REPAIR_EVERY == 1:
             self._repair_statistics()
 
@@ -277,11 +281,20 @@ class WhitenedAdamW(Optimizer):
             for key in ("step", "exp_avg", "exp_avg_sq", "average"):
                 state[key].zero_()
 
-    def _end_trial(self, factor: Tensor) -> bool:
-        """Whether going back has helped. If not, the weights return. This waits for the device."""
-        self._run.on_trial = bool(factor)
-        self._forget_moments() if self._run.on_trial else self._retrace(1)
-        return self._run.on_trial
+    def _pursue_trial(self, finite: bool) -> bool:
+        """Are our steps to blame for NaN, or the batches? Returns whether to take this step.
+
+        Three batches see the weights without the recent steps, with them, and without them again.
+        The steps are to blame if the NaN comes and goes with them. This waits for the device.
+        """
+        run, undone = self._run, self._run.on_trial % 2 == 1
+        if finite and run.on_trial == 3:
+            self._forget_moments()
+            return True
+        run.on_trial = run.on_trial + 1 if finite == undone else 0
+        if undone or not finite:
+            self._retrace(1 if undone else -1)
+        return finite and not undone
 
     def _repair_statistics(self) -> None:
         """A batch with a NaN would leave it in batch norm for good, though its step is skipped."""

@@ -6,6 +6,7 @@ of bytes, in `param_groups[0]["pilot"][0]["bytes"]`.
 """
 
 import dataclasses
+import inspect
 import io
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 
 from lrpilot.errors import UserError
 from lrpilot.optim import setup
-from lrpilot.optim.shards import is_sharded
+from lrpilot.optim.shards import is_sharded, whole
 from lrpilot.optim.step import WhitenedAdamW
 from lrpilot.optim.whitening import Side, Whitener
 
@@ -31,7 +32,8 @@ Stored = dict[str, Any]
 
 def save(optimizer: WhitenedAdamW, more: Stored, best: dict[str, Any] | None) -> Stored:
     """`more` is stored as it is. `best` is a copy of the model's `state_dict`, if one is kept."""
-    state, names = Optimizer.state_dict(optimizer), setup.names_of(optimizer._model)
+    state, model_keys = Optimizer.state_dict(optimizer), _keys_of_shards(optimizer)
+    names = setup.names_of(optimizer._model)
     entries, starts = optimizer._entries(), {}
     for i, own in state["state"].items():
         own = state["state"][i] = dict(own)
@@ -39,7 +41,8 @@ def save(optimizer: WhitenedAdamW, more: Stored, best: dict[str, Any] | None) ->
             if "start" not in own:
                 own["start"] = own["average"].bfloat16().clone()
             if best is not None:
-                own["best"] = best.get(names.get(id(weight), ""), weight.detach())
+                kept = best.get(model_keys.get(id(weight), ""))
+                own["best"] = weight.detach().clone() if kept is None else kept  # a load fills it
         elif "start" in own:
             starts[i] = {"start": own.pop("start")}
     fields = dataclasses.fields(run := optimizer._run)
@@ -65,7 +68,29 @@ def save(optimizer: WhitenedAdamW, more: Stored, best: dict[str, Any] | None) ->
     device = entries[0].weight.device if optimizer._sharded or not run.steps else "cpu"
     content = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(device, copy=True)
     state["param_groups"][0]["pilot"] = ({"bytes": content},)
+    if not run.steps:
+        _make_room_for_format_1(state["param_groups"])
     return state
+
+
+def _make_room_for_format_1(groups: list[Stored]) -> None:
+    """A load with `full_state_dict=True` first asks for our state, and fails on a key it lacks."""
+    frame, loaders = inspect.currentframe(), ("set_optimizer_state_dict", "set_state_dict")
+    while frame is not None and frame.f_code.co_name not in loaders:
+        frame = frame.f_back
+    coming = ((frame and frame.f_locals.get("optim_state_dict")) or {}).get("param_groups")
+    if coming and "steering" in coming[0].get("pilot", [{}])[0]:
+        from torch.utils._pytree import tree_map
+
+        blank = tree_map(lambda _: torch.zeros(()), coming)
+        groups[0]["pilot"][0].update(blank[0]["pilot"][0])
+        groups[:] = [old | own for old, own in zip(blank, groups, strict=False)]
+
+
+def _keys_of_shards(optimizer: WhitenedAdamW) -> dict[int, str]:
+    """In the model's `state_dict`. Asking for that also makes FSDP2 put its shards back."""
+    tensors = optimizer._model.state_dict(keep_vars=True) if optimizer._sharded else {}
+    return {id(tensor): key for key, tensor in tensors.items()}
 
 
 def load(optimizer: WhitenedAdamW, state: Stored, format_1_groups: list[list[str]]) -> Stored:
@@ -78,7 +103,7 @@ def load(optimizer: WhitenedAdamW, state: Stored, format_1_groups: list[list[str
         )
     groups = [{key: first[key] for key in first if key != "pilot"}, *others]
     shared = _unpacked(first["pilot"], any(own and own["step"] for own in state["state"].values()))
-    keys = [key for group in groups for key in group["params"]]
+    keys, model_keys = [k for group in groups for k in group["params"]], _keys_of_shards(optimizer)
     if all(isinstance(key, int) for key in keys):  # else torch has matched them by name
         _regroup(optimizer, shared.get("groups", format_1_groups))
     Optimizer.load_state_dict(optimizer, state | {"state": {}, "param_groups": groups})
@@ -88,19 +113,29 @@ def load(optimizer: WhitenedAdamW, state: Stored, format_1_groups: list[list[str
     for group, settings in zip(optimizer.param_groups, shared["settings"], strict=False):
         group.update(settings)
 
-    entries, names, best = optimizer._entries(), setup.names_of(optimizer._model), {}
+    entries, best = optimizer._entries(), {}
     for i, saved in states.items():
         saved, weight = saved | shared["apart"].get(i, {}), entries[i].weight
         optimizer.state[weight] = _own_state(saved, weight, i in shared["has_start"])
-        if is_sharded(weight):
-            best[names[id(weight)]] = saved["best"].clone() if "best" in saved else None
+        if is_sharded(weight) and id(weight) in model_keys and (shared["best"] or {}).get("step"):
+            best[model_keys[id(weight)]] = _best_shard(saved.get("best"), weight)
     stored, run = shared["run"], setup.Run()
     for key, each in zip(_RUN.split(), dataclasses.fields(run), strict=True):
         setattr(run, each.name, stored.get(key, getattr(run, each.name)))
     run.whiteners = {i: _whitener(old, entries[i].weight) for i, old in stored["whiteners"].items()}
     optimizer._run = run
-    complete = all(map(is_sharded, best.values()))
+    complete = not any(whole(shard.sum()).isnan() for shard in best.values())
     return shared | {"best_weights": shared["best_weights"] | best if complete else {}}
+
+
+def _best_shard(saved: Any, weight: Any) -> Tensor:
+    """NaN if it is lost. Without `keep_best`, a load brings it whole to rank 0, or not at all."""
+    from torch.distributed.tensor import distribute_tensor
+
+    if is_sharded(saved):
+        return saved.clone()
+    values = torch.full(weight.shape, torch.nan) if saved is None else saved.clone()
+    return distribute_tensor(values.to(weight.dtype), weight.device_mesh, weight.placements)
 
 
 def _unpacked(stored: Any, stepped: bool) -> Stored:
@@ -168,10 +203,11 @@ def _from_format_1(optimizer: WhitenedAdamW, shared: Stored, states: Any) -> tup
         i: own | apart.get(i, {}) | {"average": torch.zeros_like(own["average"])}
         for i, own in states.items()
     }
-    best = {names.get(id(entries[i].weight)): s["best"] for i, s in states.items() if "best" in s}
+    kept = [i for i, own in states.items() if "best" in own and not is_sharded(entries[i].weight)]
+    best = {names.get(id(entries[i].weight)): states[i]["best"] for i in kept}
     buffers = [n for n, _ in model.named_buffers() if n.endswith(("running_mean", "running_var"))]
     for i, copies in by_position(old.get("statistics")).items():
-        best |= {buffers[i]: copies["best"]} if best and "best" in copies else {}
+        best |= {buffers[i]: copies["best"]} if "best" in copies else {}
     run = {
         key: old[key] for key in ("trained", "typical", "steps", "usual_norm", "uses") if key in old
     }

@@ -11,16 +11,7 @@ from torch import Tensor, nn
 from lrpilot.optim.shards import is_sharded
 from lrpilot.watch.ranks import Ranks, is_first
 
-_STORED = (
-    "step",
-    "loss",
-    "misses",
-    "validated_at",
-    "interval",
-    "awaits_validation",
-    "ended",
-    "kept",
-)
+_STORED = "step loss misses validated_at interval awaits_validation ended kept"
 
 
 def _copy(value: Any) -> Any:
@@ -42,16 +33,11 @@ class BestWeights:
     """Once a run has ended, the weights are the user's, and it leaves them alone."""
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self.model, self.ranks, self.sharded = (
-            model,
-            ranks,
-            any(map(is_sharded, model.parameters())),
-        )
+        self.model, self.ranks = model, ranks
+        self.sharded = any(map(is_sharded, model.parameters()))
         self.step, self.loss, self.weights = 0, math.inf, dict[str, Any]()
         self.misses = 0  # validations since the best
-        self.validated_at = self.interval = (
-            0  # the step of the latest, and its distance to the last
-        )
+        self.validated_at = self.interval = 0  # the latest's step, and the steps since the last
         self.awaits_validation = self.ended = False
         self.kept: int | None = None  # the step whose weights the run has ended on
 
@@ -109,10 +95,16 @@ class BestWeights:
         return f"kept the weights of step {self.kept:,}, as keep_best=True asks"
 
     def state(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _STORED}
+        return {key: getattr(self, key) for key in _STORED.split()}
 
     def load(self, state: dict[str, Any], weights: dict[str, Any]) -> None:
         """A load may have left the weights out, and then their loss no longer counts."""
         vars(self).update(state, weights=weights)
+        if self.step and not weights:
+            warnings.warn(
+                f"Pilot has not been given the best weights so far, of step {self.step:,}. To "
+                "load them from a folder of shards, build it with keep_best=True.",
+                stacklevel=2,
+            )
         if not (weights and self.step):
             self.step, self.loss, self.misses, self.weights = 0, math.inf, 0, {}

@@ -30,6 +30,8 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, model: nn.Module, layers: Mapping[int, str]) -> None:
         super().__init__()
         self.wiring, self.origins = Wiring([], set(), set()), WeakIdKeyDictionary()
+        # Once it has run, TorchScript detaches the inputs of the graphs that it has optimised.
+        self.scripted = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
         for tensor in (*model.parameters(), *model.buffers()):
             own = (layers[id(tensor)],) if id(tensor) in layers else ()
             self.origins[tensor] = _Origin(is_data=False, weights=own)
@@ -48,7 +50,8 @@ class _Tracer(TorchDispatchMode):
 
     def _joined(self, operation: str, origins: list[_Origin]) -> _Origin:
         is_data = any(origin.is_data for origin in origins)
-        if "embedding" in operation or (is_data and operation == "aten::detach"):
+        detaches = is_data and operation == "aten::detach" and not self.scripted
+        if "embedding" in operation or detaches:
             return _Origin(is_data, _NO_LAYER)
         behind = frozenset().union(*(origin.behind for origin in origins))
         weights = tuple(dict.fromkeys(layer for origin in origins for layer in origin.weights))

@@ -1,5 +1,8 @@
 """A small run of Pilot, whose batch depends on its step alone."""
 
+import copy
+import functools
+
 import torch
 import torch.nn.functional as F
 from scheduler_runs import batch, network, through_a_file
@@ -21,6 +24,36 @@ def pretrained():
 def with_batch_norm():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 1))
+
+
+def in_type(dtype):
+    model = network().to(dtype)
+    model.register_forward_pre_hook(lambda model, inputs: inputs[0].to(dtype))
+    return model
+
+
+def with_a_teacher():
+    """It is frozen, and `forward` leaves it out."""
+    model = nn.ModuleDict({"student": with_batch_norm(), "teacher": pretrained()})
+    model.teacher.requires_grad_(False)
+    model.forward = model.student.forward
+    return model
+
+
+@functools.cache
+def _fitted():
+    optimizer = torch.optim.Adam((model := network()).parameters(), 0.02)
+    for x, y in map(batch, range(1000, 1150)):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+    model[2].weight.data += 0.5  # a strong direction, which the norm takes out again
+    return model
+
+
+def fitted():
+    """Its loss starts low, so that the band on the drop sets the rate."""
+    return copy.deepcopy(_fitted())
 
 
 def weights_of(model):
@@ -53,7 +86,7 @@ class Run:
         self.optimizer.step(loss=self.backward())
 
     def run(self, steps=None):
-        for _ in range(steps or self.optimizer.scheduler.total_steps - self.taken):
+        for _ in range(steps or self.optimizer.total_steps - self.taken):
             self.step()
             self.taken += 1
         return self
@@ -66,6 +99,9 @@ class Run:
 
     def reasons(self):
         return [row["reason"] for row in self.optimizer.history]
+
+    def guards(self):
+        return {name for row in self.optimizer.history for name in row["guards"].split(", ")} - {""}
 
     @torch.no_grad()
     def held_out(self):

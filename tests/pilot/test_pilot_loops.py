@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from pilot_runs import STEPS, Run, assert_same, weights_of
+from pilot_runs import STEPS, Run, assert_same, in_type, weights_of
 from scheduler_runs import network
 from support import lively_checkpoint
 from torch import nn
@@ -35,7 +35,7 @@ class Accumulating(Run):
     def step(self):
         self.optimizer.zero_grad()
         for x, y in zip(*(part.chunk(2) for part in self.batch()), strict=True):
-            loss = F.mse_loss(self.model(x), y)
+            loss = F.mse_loss(self.model(x).float(), y)
             (loss / 2).backward()
             self.optimizer.observe(loss)
         self.optimizer.step()
@@ -60,23 +60,24 @@ class InAutocast(Run):
             self.optimizer.step(loss=loss)
 
 
-@pytest.mark.parametrize("kind", [Closure, Positional, Scaled, InAutocast, Accumulating])
+@pytest.mark.parametrize("kind", [Closure, Positional, Scaled, InAutocast])
 def test_every_loop_gives_the_plain_ones_weights(kind, plain):
     run = kind().run()
     assert run.optimizer.finished
-    assert_same(run.model, plain, 1e-3 * (kind is Accumulating))
+    assert_same(run.model, plain)
+
+
+def test_accumulation_gives_the_whole_batchs_weights():
+    """In float64, since whitening magnifies rounding errors."""
+    parts, whole = (kind(in_type(torch.float64)).run() for kind in (Accumulating, Run))
+    assert parts.optimizer.finished
+    assert_same(parts.model, whole.model, 1e-3)
 
 
 class Autocast(Run):
     def loss(self):
         with torch.autocast("cpu", torch.bfloat16):
             return super().loss()
-
-
-def in_type(dtype):
-    model = network().to(dtype)
-    model.register_forward_pre_hook(lambda model, inputs: inputs[0].to(dtype))
-    return model
 
 
 def test_other_precisions_learn_about_as_well():
@@ -196,6 +197,13 @@ def with_a_scheduler():
     ("misuse", "words"),
     [
         (lambda: Pilot(network().parameters(), 9), "takes the model itself"),
+        (lambda: Pilot([network(), network()], 9), "Wrap several modules in nn.ModuleList"),
+        (lambda: Pilot(network(), 9, max_lr={"0": 0.1}), "max_lr is .* give Pilot lr_scale="),
+        (lambda: Pilot(network(), 9, weight_decay=-1), "weight_decay is -1"),
+        (lambda: Pilot(network(), 9, lr_scale=0.1), "lr_scale is 0.1; it must be a dict"),
+        (lambda: Pilot(network(), 9, lr_scale=0), "lr_scale is 0; it must be a dict"),
+        (lambda: Pilot(network(), 9, lr_scale={"0": -1}), r"lr_scale\['0'\] is -1"),
+        (lambda: Pilot(network(), 9, lr_scale={"body": 1}), "'body' in lr_scale matches no"),
         (lambda: Pilot(network().requires_grad_(False), 9), "Unfreeze some"),
         (lambda: Pilot(network().half(), 9), "float16 weights"),
         (lambda: Pilot(nn.Linear(2, 2, dtype=torch.cfloat), 9), "complex weights"),
@@ -220,7 +228,7 @@ def test_a_controller_of_another_environment_is_refused(tmp_path):
 
 
 def test_what_it_says(capsys):
-    run = Run(verbose=True).run()
+    run = Run(steps_per_epoch=4, verbose=True).run()
     assert capsys.readouterr().err.startswith(f"Pilot trains for {STEPS} steps")
     assert repr(run.optimizer).startswith("Pilot(\n  step 24 of 24\n  controller: the shipped one")
     assert "\n  weight decay: " in repr(run.optimizer)
@@ -240,5 +248,8 @@ def test_a_run_of_unknown_length_ends_by_a_decay():
 
 
 def test_the_history_shows_the_weight_decay():
-    optimizer = Pilot(network(), 100, 10)
-    assert optimizer.history[0]["weight_decay"] == optimizer.param_groups[0]["weight_decay"] > 0
+    optimizer = Run(steps=100, steps_per_epoch=10).run(20).optimizer
+    assert optimizer.history[0]["weight_decay"] == 0
+    last = optimizer.history[-1]
+    again = Run(steps=100, steps_per_epoch=10).run(last["step"]).optimizer
+    assert last["weight_decay"] == again.param_groups[0]["weight_decay"] > 0

@@ -1,18 +1,20 @@
 """Pilot's step: its direction, what that costs, the decay, and the constants."""
 
+from functools import partial
+
 import pytest
 import torch
-from pilot_runs import Run, assert_same, pretrained
+from pilot_runs import Run, assert_same, pretrained, weights_of
+from scheduler_runs import Run as Scheduled
 from scheduler_runs import network
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from lrpilot import Pilot, PilotLR, param_groups
+from lrpilot import Pilot
 from lrpilot.errors import UserError
 from lrpilot.optim import budget
-from lrpilot.optim.clipping import clipping
 from lrpilot.optim.whitening import Whitener, refresh
-from lrpilot.pilot import Unsteered
+from lrpilot.pilot import unsteered
 
 
 def literal(gradient, ranks):
@@ -35,7 +37,7 @@ def test_the_whitening_equals_its_literal_form(ranks):
     whitener = Whitener.blank(gradient, 10, ranks)
     for step in range(1, 301):
         refresh(whitener.see(gradient, step, torch.ones(())))
-    direction = whitener.direction(gradient, gradient)
+    direction = whitener.whiten(gradient)
     torch.testing.assert_close(direction, literal(gradient, ranks), rtol=0, atol=1e-4)
 
 
@@ -61,28 +63,56 @@ def test_a_layers_uses_are_counted_until_the_first_step():
 def test_the_state_is_at_most_twice_that_of_adamw(trained):
     model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256), nn.Linear(256, 256))
     model[1].weight.data += 0.1 * trained
-    optimizer = Unsteered(model)
+    optimizer = unsteered(model)
     model(torch.randn(4096, 256)).square().mean().backward()
     optimizer.step()
     assert optimizer._run.trained == trained
     assert all(optimizer._run.whiteners[1].sides)
-    size = sum(x.nbytes for x in tree_leaves(optimizer.state_dict()) if torch.is_tensor(x))
+    sides = [vars(s) for each in optimizer._run.whiteners.values() for s in each.sides if s]
+    size = sum(x.nbytes for x in tree_leaves([*optimizer.state.values(), sides]))
     assert 1.5 < size / (2 * sum(weight.nbytes for weight in model.parameters())) <= 2
+
+
+def pull_of_decay(build, decay):
+    """By name: what a decay adds to a step of weights that have moved, and that step itself."""
+
+    def second_step(decay):
+        optimizer = unsteered(model := build())
+        for step in range(2):
+            for weight in model.parameters():
+                weight.data += step
+                weight.grad = torch.ones_like(weight)
+            before = weights_of(model)
+            for group in optimizer.param_groups:
+                group.update(lr=0.1 * step, weight_decay=decay)
+            optimizer.step()
+        return {name: weight.detach() - before[name] for name, weight in model.named_parameters()}
+
+    plain, decayed = second_step(0.0), second_step(decay)
+    return {name: decayed[name] - plain[name] for name in plain}, plain
 
 
 @pytest.mark.parametrize(("build", "toward_start"), [(network, False), (pretrained, True)])
 def test_the_decay_pulls_toward_zero_or_the_start(build, toward_start):
-    model = build()
-    optimizer, matrix, bias = Unsteered(model), model[2].weight, model[2].bias
-    target, first_bias = matrix.detach().bfloat16().float() * toward_start, bias.detach().clone()
-    matrix.grad, bias.grad = torch.zeros_like(matrix), torch.zeros_like(bias)
-    optimizer.step()
-    moved = matrix.data.add_(1).clone()
-    for group in optimizer.param_groups:
-        group.update(lr=0.1, weight_decay=0.5)
-    optimizer.step()
-    torch.testing.assert_close(matrix.data, moved + 0.05 * (target - moved))
-    assert torch.equal(bias, first_bias)
+    first, (pulls, _) = build()[2].weight.detach(), pull_of_decay(build, 0.05)
+    target = first.bfloat16().float() * toward_start
+    torch.testing.assert_close(pulls["2.weight"], 0.005 * (target - first - 1))
+
+
+def test_the_decay_is_at_most_half_a_step():
+    pulls, steps = pull_of_decay(network, 1e4)
+    half = steps["2.weight"].abs().mean().item() / 2
+    assert pulls["2.weight"].abs().max().item() == pytest.approx(half, rel=1e-3)
+
+
+def test_only_the_matrices_of_layers_decay():
+    def with_points():
+        model = network()
+        model.positions, model.colours = (nn.Parameter(torch.rand(40, n)) for n in (2, 3))
+        return model
+
+    pulls, _ = pull_of_decay(with_points, 0.05)
+    assert [name for name in pulls if pulls[name].any()] == ["0.weight", "2.weight", "4.weight"]
 
 
 def test_weights_that_are_loaded_after_the_set_up_count_as_the_first():
@@ -96,19 +126,22 @@ def decay_of(optimizer):
 
 
 def test_data_that_is_repeated_more_gets_more_decay():
-    once, often = (decay_of(Pilot(network(), 1000, size)) for size in (1000, 20))
-    assert often["input"] > 5 * once["input"] > 0
+    assert not any(decay_of(Pilot(network(), 100, 5)).values())
+    runs = (Run(steps=100, steps_per_epoch=size).run(60) for size in (None, 100, 50, 5))
+    untold, once, twice, often = (decay_of(run.optimizer) for run in runs)
+    assert often["input"] > 3 * twice["input"] > once["input"] == untold["input"] == 0
     assert often["bias"] == often["gain"] == 0
 
 
 def test_the_scheduler_sets_adamws_decay_if_it_is_asked_to():
     def decay(model, kind=torch.optim.AdamW, **options):
-        optimizer = kind(param_groups(model), weight_decay=0.123)
-        PilotLR(optimizer, 1000, **options)
-        return decay_of(optimizer)
+        run = Scheduled(partial(kind, weight_decay=0.123), 100, model, **options)
+        return decay_of(run.run(60).optimizer)
 
-    once, often = (decay(network(), steps_per_epoch=n, weight_decay=True) for n in (1000, 20))
-    assert often["input"] > 5 * once["input"] > 0
+    once, twice, often = (
+        decay(network(), steps_per_epoch=n, weight_decay=True) for n in (100, 50, 5)
+    )
+    assert often["input"] > 3 * twice["input"] > once["input"] == 0
     assert often["bias"] == decay(network(), steps_per_epoch=20)["input"] == 0.123
     assert decay(pretrained(), steps_per_epoch=20, weight_decay=True)["input"] == 0.123
     with pytest.raises(UserError, match="Use AdamW"):
@@ -119,12 +152,12 @@ def test_the_scheduler_sets_adamws_decay_if_it_is_asked_to():
 
 def test_starting_over_equals_being_built_so(all_controls):
     late = Run(steps=None, checkpoint=all_controls)
-    late.optimizer.scheduler.start_over(20, 4)
+    late.optimizer.start_over(20, 4)
     built = Run(steps=20, steps_per_epoch=4, checkpoint=all_controls)
     assert_same(late.run().model, built.run().model)
     assert late.optimizer.history == built.optimizer.history
     with pytest.raises(UserError, match="replan"):
-        late.optimizer.scheduler.start_over(30)
+        late.optimizer.start_over(30)
 
 
 def test_a_constant_in_raw_units_travels_as_far_as_it_must():
@@ -137,7 +170,10 @@ def test_a_constant_in_raw_units_travels_as_far_as_it_must():
 
 def test_a_spike_is_cut_and_a_nan_is_not_remembered():
     def clipped(size):
-        return [x.item() for x in clipping([torch.full((4,), size / 2)], torch.tensor(1.0))]
+        optimizer = unsteered(network())
+        optimizer._run.usual_norm = torch.tensor(1.0)
+        factor = optimizer._clip_spike([torch.full((4,), size / 2)])
+        return [factor.item(), optimizer._run.usual_norm.item()]
 
     assert clipped(2.0) == pytest.approx([1, 1.1])
     assert clipped(400.0) == pytest.approx([0.01, 1.3])
