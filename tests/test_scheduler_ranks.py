@@ -1,5 +1,7 @@
 """PilotLR on two real gloo ranks. They start once, and each test reads what they recorded."""
 
+import contextlib
+import copy
 import datetime
 import os
 import warnings
@@ -21,6 +23,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 from lrpilot import param_groups
+from lrpilot.control.stored import check_state
 
 STEPS = 30
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
@@ -78,16 +81,27 @@ def watched(run):
         return run.run(STEPS).rates, max(sizes)
 
 
-def uneven(rank, options):
+def uneven(rank, options, joins=((4, 9), (8, 2), (3, 3))):
     """Each rank runs out first once. The replicas must be equal at the end."""
     run, rates = ddp(make=torch.optim.SGD, **options), {}
-    for lengths in ((4, 9), (8, 2), (3, 3)):
+    for lengths in joins:
         with run.model.join():
             for _ in range(lengths[rank]):
                 step = run.scheduler.last_epoch
                 rates[step] = run.run(1).rates[-1]
     run.run(3)
     return rates, run.rates[-3:], run.scheduler.last_epoch, run.held_out()
+
+
+def after_a_join(**options):
+    """The steps, the ranks that can be waited for, and whether a copy of the model is clean."""
+    run = ddp()
+    with contextlib.suppress(RuntimeError), run.model.join(**options):
+        run.run(3 + dist.get_rank() * options.get("throw_on_early_termination", 0))
+    run.run(1)
+    copied = vars(copy.deepcopy(run.model))
+    clean = all(not type(value).__module__.startswith("lrpilot") for value in copied.values())
+    return run.scheduler.last_epoch, run.scheduler._ranks.gathered(dist.get_rank()), clean
 
 
 def one_sided(rank, options):
@@ -100,7 +114,10 @@ def one_sided(rank, options):
 
     run.report = report
     run.run(STEPS)
-    return run.rates, run.scheduler.history
+    history = run.scheduler.history
+    given = [row.pop("val_loss") for row in history]  # a rank lists those that it was given
+    heeded = check_state(run.scheduler.state_dict())["controller"]["validation"]
+    return (run.rates, history, heeded), given
 
 
 class Averaged(Half):
@@ -117,7 +134,7 @@ class Averaged(Half):
 
 def sharing(rank):
     """Each way for ranks to share weights, or not to, in a row."""
-    seen = {"patched before": hasattr(Join.__enter__, "__wrapped__")}
+    seen = {}
     model = nn.parallel.DistributedDataParallel(network())
     with model.join():
         inside = Half(steps=STEPS, model=model, groups=nn.Module.parameters).run(2 + 3 * rank)
@@ -145,7 +162,10 @@ def gloo_rank(rank, folder, controllers):
     warnings.simplefilter("ignore")
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+    classes = [dict(vars(kind)) for kind in (Join, nn.parallel.DistributedDataParallel)]
     seen = sharing(rank)
+    seen["no input"] = [uneven(rank, {}, joins) for joins in ([(0, 4)], [(3, 0), (2, 4)])]
+    seen["after a join"] = after_a_join(), after_a_join(throw_on_early_termination=True)
     for rule, options in controllers.items():
         for name, build in (("ddp", ddp), ("fsdp", fsdp)):
             seen[rule, name] = watched(build(**options))
@@ -156,6 +176,9 @@ def gloo_rank(rank, folder, controllers):
         seen[rule, "zero"] = ddp(make=zero, **options).run(STEPS).rates
         seen[rule, "one-sided"] = one_sided(rank, options)
         seen[rule, "join"] = uneven(rank, options)
+    now = vars(Join), vars(nn.parallel.DistributedDataParallel)
+    seen["patched"] = [k for a, b in zip(classes, now, strict=True) for k in a if a[k] is not b[k]]
+    seen["hooks"] = len(nn.modules.module._global_forward_pre_hooks)
     torch.save(seen, folder / f"{rank}.pt")
     dist.barrier()
     os._exit(0)  # gloo's threads, which device meshes keep alive, can abort an orderly exit
@@ -189,8 +212,10 @@ class TestEachRule:
         assert_close(ranks[0][rule, "zero"], alone, rtol=1e-2)
 
     def test_losses_that_only_one_rank_has_count_for_all(self, ranks, rule):
-        (rates, history), other = (seen[rule, "one-sided"] for seen in ranks)
-        assert (rates, history) == other
+        (agreed, _), (other, given) = (seen[rule, "one-sided"] for seen in ranks)
+        assert agreed == other
+        _, history, heeded = agreed
+        assert heeded["values"][-1] == given[-1] > 0
         assert all(entry["loss"] for entry in history[1:])
         assert np.diff([entry["level"] for entry in history[1:]]).max() <= 0
 
@@ -217,8 +242,22 @@ def test_ranks_agree_only_where_they_share_weights(ranks):
     assert first["told not to"] != second["told not to"]
 
 
-def test_join_is_left_alone_until_a_scheduler_is_built_even_inside_one(ranks):
-    assert not any(seen["patched before"] for seen in ranks)
+def test_a_rank_that_has_no_input_in_its_first_join_catches_up(ranks):
+    for steps, one, other in zip((7, 10), *(seen["no input"] for seen in ranks), strict=True):
+        assert one[1][1:] == other[1][1:]  # the first rates are read before its first forward
+        assert one[2] == other[2] == steps
+        assert one[3] == other[3]  # the replicas' losses
+
+
+def test_ranks_wait_for_each_other_again_after_a_join_even_one_that_throws(ranks):
+    assert all(seen["after a join"] == ((4, [0, 1], True),) * 2 for seen in ranks)
+
+
+def test_pytorch_is_left_as_it_was(ranks):
+    assert all((seen["patched"], seen["hooks"]) == ([], 0) for seen in ranks)
+
+
+def test_a_scheduler_can_be_built_inside_a_join(ranks):
     assert ranks[0]["built inside a join"] == ranks[1]["built inside a join"]
     assert ranks[0]["built inside a join"][0] == 5
 

@@ -6,12 +6,15 @@ waits in vain.
 
 import io
 import json
+import warnings
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lrpilot.control.validation import VALIDATIONS
@@ -29,54 +32,81 @@ def is_first() -> bool:
 
 
 class Ranks:
+    wrapper: Any = staticmethod(lambda: None)  # returns the DDP model, or DeepSpeed's engine
+    stop_looking: Any = staticmethod(lambda: None)
+    layout: str | None = None  # as it was announced
+    joins: Any = None  # those of the DDP model
+    store: Any = None  # shared with the ranks that steer these weights in a join
+    serial = proposals = 0
+
     def __init__(self, steering: Any, optimizer: Optimizer, group: Any) -> None:
         """`group` is a process group, False for this rank alone, or None to find that out."""
         self.group = self.given = group
         self.optimizer = optimizer
         self.steering: Any = weakref.ref(steering)
-        self.join: tuple[int, Any] = (-1, None)  # the latest one's serial, and our store in it
-        self.layout, self.proposals = None, 0
         if group is None and _distributed():
-            replicas.announce(layout := replicas.layout_of(self.optimizer))
+            replicas.announce(layout := replicas.layout_of(optimizer))
             self.layout = layout
-        self._follow_joins()
+        if group is not False and _distributed() and dist.get_world_size() > 1:
+            self._look_for_wrapper()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {
-            "group": self.given,
-            "steering": None,
-            "layout": None,
-            "join": (-1, None),
-        }
+        return {"group": self.given, "given": self.given, "optimizer": self.optimizer}
 
-    def _follow_joins(self) -> None:
-        if (
-            self.steering
-            and self.group is not False
-            and _distributed()
-            and dist.get_world_size() > 1
-        ):
-            ddp_join.watch()
-            ddp_join.followers.add(self)
+    def _look_for_wrapper(self) -> None:
+        """Nothing leads from a weight to its DDP model, so watch what runs until the first step."""
+        me = weakref.ref(self)
+
+        def before_forward(module: nn.Module, _: Any) -> None:
+            if not torch.compiler.is_compiling() and (ranks := me()):
+                for each in (module, *module.children()):  # torch.compile's wrapper has it as one
+                    if ranks.stop_looking.alive:
+                        ranks._meet_module(each)
+
+        if not replicas.is_split(self.optimizer):
+            warnings.filterwarnings("ignore", "Using `torch.compile.* when there are global hooks")
+            hook = register_module_forward_pre_hook(before_forward)
+            self.stop_looking = weakref.finalize(self, hook.remove)
+        for model in list(ddp_join.watched):
+            if replicas.places_in(model, self.optimizer):
+                self._meet_module(model)
+
+    def _meet_module(self, module: nn.Module) -> None:
+        if replicas.is_deepspeed(module):
+            self.wrapper = weakref.ref(module)
+            self.stop_looking()
+        elif isinstance(module, DistributedDataParallel) and module is not self.wrapper():
+            self.wrapper = weakref.ref(module)
+            self.joins = ddp_join.watched.get(module) or ddp_join.Joins(module)
+            self.serial = self.joins.follow(self, replicas.layout_of(self.optimizer))
+            if replicas.places_in(module, self.optimizer):
+                self.stop_looking()
+                self.catch_up()
+
+    @property
+    def in_join(self) -> bool:
+        return self.joins is not None and self.joins.inside
 
     def meet(self, length: int | None) -> None:
         """After a step. Inside a join a rank may never take one, so it is put off until after."""
-        if self.group is None and _distributed():
-            self._follow_joins()
-            if ddp_join.current() is None:
-                self.group = replicas.group_that_shares(self.optimizer, self.layout, length)
+        self.stop_looking()
+        if self.group is None and _distributed() and not self.in_join:
+            self.group = self._group_that_shares(self.layout, length)
+
+    def _group_that_shares(self, layout: str | None, length: int | None) -> Any:
+        return replicas.group_that_shares(self.optimizer, self.wrapper(), layout, length)
 
     def first_action(self, action: Any) -> Any:
         """For a first decision that depends on the rank's data, and comes before any step."""
-        if self.group is not None or not _distributed() or ddp_join.current():
+        if self.group is not None or not _distributed() or self.in_join:
             return self.action(action)
-        self.group = replicas.group_that_shares(self.optimizer, None, None)
+        self.group = self._group_that_shares(None, None)
         action, self.group = self.action(action), None
         return action
 
     @property
     def active(self) -> bool:
-        known = self.group is not None or ddp_join.current() is not None
+        known = self.group is not None or self.in_join
         return known and self.group is not False and _distributed()
 
     @property
@@ -90,7 +120,7 @@ class Ranks:
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over the ranks. It does not wait for a GPU."""
-        if self.active and ddp_join.current():
+        if self.active and self.in_join:
             return torch.tensor(
                 self._first_proposal(values.tolist()), dtype=values.dtype, device="cpu"
             )
@@ -101,14 +131,14 @@ class Ranks:
 
     def gathered(self, value: Any) -> list[Any]:
         """Each rank's value. Inside a join no rank can be waited for."""
-        if not self.active or ddp_join.current():
+        if not self.active or self.in_join:
             return [value]
         values = [None] * dist.get_world_size(self.group)
         dist.all_gather_object(values, value, group=self.group)
         return values
 
     def from_rank(self, rank: int, value: Any) -> Any:
-        if self.active and not ddp_join.current():
+        if self.active and not self.in_join:
             dist.broadcast_object_list(box := [value], group=self.group, group_src=rank)
             return box[0]
         return value
@@ -126,22 +156,17 @@ class Ranks:
         """Other hardware could tip a choice, so one rank's counts for all."""
         if not self.active:
             return action
-        if ddp_join.current():
+        if self.in_join:
             return self._first_proposal(action)
         choice = torch.tensor(action, dtype=torch.float64, device=self._device)
         dist.broadcast(choice, group=self.group, group_src=0)
         return choice.tolist()
 
     def _store_in_join(self) -> Any:
-        """Its keys are this join's, and are shared with the ranks that steer the same weights."""
-        join: tuple[int, Any] = ddp_join.current() or self.join
-        serial, models = join
-        if serial != self.join[0]:
-            name, model = replicas.identity_of(self.optimizer, models)
-            store = replicas.store_of(self.group or (model and model.process_group))
-            store = dist.PrefixStore(f"join/{serial}/{model and models.index(model)}/{name}", store)
-            self.join, self.proposals = (serial, store), 0
-        return self.join[1]
+        if self.store is None:
+            name = replicas.name_of(self.optimizer, self.wrapper())
+            self.store = dist.PrefixStore(f"{name}/{self.serial}", self.joins.store)
+        return self.store
 
     def _first_proposal(self, value: Any) -> Any:
         """Any rank may have run out of inputs, so none is waited for: the first to come decides."""
@@ -153,12 +178,14 @@ class Ranks:
 
     def leave_state(self) -> None:
         """At the end of a join, on a rank that ran out last."""
-        if self.active and (store := self._store_in_join()) and self.proposals:
-            torch.save(self.steering().steering_state(), buffer := io.BytesIO())
-            store.set("state", buffer.getvalue())
+        if self.proposals:
+            torch.save([self.proposals, self.steering().steering_state()], buffer := io.BytesIO())
+            self.store.set("state", buffer.getvalue())
 
     def catch_up(self) -> None:
-        """After that, on the others."""
-        if self.active and (store := self._store_in_join()).check(["state"]):
-            state = torch.load(io.BytesIO(store.get("state")), weights_only=True)
-            self.steering().load_steering(state)
+        """After that, on the others. One that had no input at all does it at its first forward."""
+        if self.active and self.in_join and self._store_in_join().check(["state"]):
+            proposals, state = torch.load(io.BytesIO(self.store.get("state")), weights_only=True)
+            if proposals > self.proposals:
+                self.proposals = proposals
+                self.steering().load_steering(state)

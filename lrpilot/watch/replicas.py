@@ -3,16 +3,13 @@
 A collective would hang where a rank has no scheduler, so ranks meet in the process group's store.
 """
 
-import gc
 import hashlib
 import time
 import warnings
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -22,41 +19,43 @@ from lrpilot.watch.nesting import innermost
 
 _PATIENCE, _DDP_PATIENCE = 10.0, 600.0  # seconds, for a rank whose scheduler has yet to step
 _VALUES = 256  # of each tensor, in a fingerprint
-_SPLITTERS = {"DeepSpeedEngine", "PipelineStage"}  # ranks hold different parts of one model
-
-
-class Identity(NamedTuple):
-    name: str  # the same on the ranks that share the weights
-    model: Any = None  # the DDP model that holds them, if one does
 
 
 def store_of(group: Any) -> Any:
-    group = group or dist.group.WORLD
-    store = dist.distributed_c10d._get_process_group_store(group)
-    return dist.PrefixStore("lrpilot", store)
+    return dist.PrefixStore("lrpilot", (group or dist.group.WORLD).get_group_store())
 
 
 def _tensors(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in innermost(optimizer).param_groups for tensor in group["params"]]
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:20]
 
 
 def layout_of(optimizer: Optimizer) -> str:
-    return _digest([None if is_lazy(tensor) else tensor.shape for tensor in _tensors(optimizer)])
+    return digest([None if is_lazy(tensor) else tensor.shape for tensor in _tensors(optimizer)])
 
 
-def identity_of(optimizer: Optimizer, objects: Iterable[Any]) -> Identity:
-    """By the weights' place in a DDP model among `objects`, or else by their values."""
+def is_split(optimizer: Optimizer) -> bool:
+    """Whether FSDP gives each rank its own part of the weights."""
+    return any(is_sharded(t) or hasattr(t, "_fsdp_flattened") for t in _tensors(optimizer))
+
+
+def is_deepspeed(module: Any) -> bool:
+    return type(module).__name__ == "DeepSpeedEngine"
+
+
+def places_in(model: Any, optimizer: Optimizer) -> list[str]:
+    held = set(map(id, _tensors(optimizer)))
+    return [name for name, tensor in model.named_parameters() if id(tensor) in held]
+
+
+def name_of(optimizer: Optimizer, model: Any) -> str:
+    """The same on ranks that share the weights: by their place in a DDP model, or their values."""
+    if model is not None and (places := places_in(model, optimizer)):
+        return digest([places, layout_of(optimizer)])
     tensors = [tensor for tensor in _tensors(optimizer) if not is_lazy(tensor)]
-    held = set(map(id, tensors))
-    for model in objects:
-        if issubclass(type(model), DistributedDataParallel) and hasattr(model, "module"):
-            places = [name for name, tensor in model.named_parameters() if id(tensor) in held]
-            if places:
-                return Identity(_digest([places, layout_of(optimizer)]), model)
     if isinstance(optimizer, WhitenedAdamW):  # it asks before its first step has moved the weights
         tensors += [tensor.grad.to_dense() for tensor in tensors if tensor.grad is not None]
     flat = (local_part(tensor.detach()).flatten() for tensor in tensors)
@@ -66,7 +65,7 @@ def identity_of(optimizer: Optimizer, objects: Iterable[Any]) -> Identity:
         sorted((key, value) for key, value in group.items() if isinstance(value, float | int))
         for group in optimizer.param_groups
     ]
-    return Identity(_digest([values, settings]))
+    return digest([values, settings])
 
 
 def announce(layout: str) -> None:
@@ -74,18 +73,19 @@ def announce(layout: str) -> None:
     store_of(None).add(f"expected/{layout}", 1)
 
 
-def group_that_shares(optimizer: Optimizer, layout: str | None, length: int | None) -> Any:
+def group_that_shares(
+    optimizer: Optimizer, wrapper: Any, layout: str | None, length: int | None
+) -> Any:
     """The process group whose ranks all steer these weights, or False. Call it after a step.
 
-    `layout` is what was announced. Without it, no rank is known to be absent.
+    `wrapper` is a DDP model or DeepSpeed's engine, if one has run. `layout` is what was announced.
+    Without it, no rank is known to be absent.
     """
-    objects = gc.get_objects()  # nothing leads from a weight to the DDP model that holds it
-    split = any(is_sharded(t) or hasattr(t, "_fsdp_flattened") for t in _tensors(optimizer))
-    if split or any(kind.__name__ in _SPLITTERS for kind in set(map(type, objects))):
+    if is_split(optimizer) or is_deepspeed(wrapper):
         _withdraw(layout)
         return dist.group.WORLD
-    name, model = identity_of(optimizer, objects)
-    group = model and model.process_group
+    name = name_of(optimizer, wrapper)
+    group = wrapper.process_group if wrapper is not None and places_in(wrapper, optimizer) else None
     verdict = _meet(name if group else f"{name}/{length}", group, layout)
     if verdict == b"late":
         warnings.warn(
