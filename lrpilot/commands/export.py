@@ -26,8 +26,8 @@ from lrpilot.tasks.blame import blamed_on
 from lrpilot.tasks.options import TaskOptions, overruled
 
 _NOT_PILOT = (
-    "A run of Pilot cannot be exported: its rates fit only its own step, weight decay and "
-    "averaging. Export a run of PilotLR, on an optimizer such as AdamW."
+    "A run of Pilot cannot be exported: its rates fit only its own step and weight decay. "
+    "Export a run of PilotLR, on an optimizer such as AdamW."
 )
 
 
@@ -55,7 +55,7 @@ class Export:
 def _find_states(value: Any) -> list[dict[str, Any]]:
     if isinstance(value, dict) and {"pilot", "params"} <= value.keys():
         raise UserError(_NOT_PILOT)
-    if isinstance(value, dict) and "rule" in value and "history" in value:
+    if isinstance(value, dict) and "format" in value and {"rule", "controller"} & value.keys():
         return [value]
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
@@ -77,7 +77,9 @@ def _read_state(path: str) -> dict[str, Any]:
             "give a controller as --checkpoint."
         )
     state = check_state(states[0])
-    taken, total = state["last_epoch"], state["rule"]["total_steps"]
+    if state["controller"]["traits"].get("is_pilot"):  # as a library saves beside the optimizer
+        raise UserError(_NOT_PILOT)
+    taken, total = state["last_epoch"], state["controller"]["schedule"]["total_steps"]
     if taken < total:
         raise UserError(f"{path} was saved at step {taken} of {total}. Save it at the end.")
     return state

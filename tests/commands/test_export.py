@@ -12,10 +12,11 @@ import torch
 from support import ROOT
 from torch import nn
 
-from lrpilot import PilotLR, __version__, checkpoint, param_groups
+from lrpilot import Pilot, PilotLR, __version__, checkpoint, param_groups
 from lrpilot.commands.compare import methods
 from lrpilot.commands.compare.loop import Method, train
 from lrpilot.control.stored import controls_of
+from lrpilot.integrations.common import PilotAsScheduler
 
 TASK = "--task own_tasks:regression"
 
@@ -116,6 +117,11 @@ def test_only_an_exported_schedule_is_replaced_and_only_when_asked(lrpilot, name
     lrpilot(command)
     assert "--overwrite" in lrpilot(command, fails=True)
     assert "Wrote 3 rates" in lrpilot(f"{command} --overwrite")
+
+
+def test_the_state_that_a_library_saves_beside_pilot_is_refused(lrpilot):
+    torch.save(PilotAsScheduler(Pilot(nn.Linear(2, 2), 3)).state_dict(), "scheduler.pt")
+    assert "Pilot cannot be exported" in lrpilot("export --state scheduler.pt", fails=True)
 
 
 def test_a_checkpoint_chooses_no_code(lrpilot, tmp_path):
