@@ -34,6 +34,10 @@ def controller(request):
     return {"checkpoint": request.getfixturevalue("all_controls"), "max_lr": 0.03}
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Accelerate collects in every run, and would go through all the libraries' objects
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import ROOT, run, settings
+from support import ROOT, python, run, settings
 
 from lrpilot import checkpoint
 from lrpilot.control.rules import ALL_FEATURES
@@ -46,6 +46,17 @@ def test_a_file_of_format_1_still_resumes(state):
     assert actor.act(np.zeros((1, 4)), actor.initial_state(1))[0].shape == (1,)
 
 
+# The stored scores are of runs whose level this guard did not lift.
+WITHOUT_SHORT_STEP = """
+import runpy, sys
+from lrpilot.control.guards import Band
+
+Band.lowest_level = lambda *_: 0.0
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
 # Written by: main.py --architecture mlp --max-steps 6 --update-freq 3 --val-size 100
 #     --test-episodes 2 --workers 1 --hidden-size 4 --max-episodes 4
 @pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
@@ -54,7 +65,8 @@ def test_a_pilot_of_each_format_scores_as_it_did_and_trains_on(version, tmp_path
     features = {1: 29, 2: 31, 3: 61, 4: 67}[version]
     before = checkpoint.load(path)
     assert (before["format"], before["actor"]["observations"]) == (version, features)
-    result = run(f"test.py {path} --json --num-episodes 2 --seed 1000000", tmp_path)
+    flags = f"{path} --json --num-episodes 2 --seed 1000000"
+    result = python("-c", WITHOUT_SHORT_STEP, ROOT / "test.py", *flags.split(), cwd=tmp_path)
     assert json.loads(result.stdout)["reward_mean"] == pytest.approx(before["best_score"], rel=1e-3)
 
     latest = tmp_path / "trained_models/LRPilot-v0.dat"

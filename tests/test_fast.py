@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lrpilot.fast import SmallMapConv, accelerate
-from lrpilot.watch.sensor import Sensor
+from lrpilot.watch.probe import SampledWeights
 
 
 def rewritten(model):
@@ -161,5 +161,6 @@ def test_pooling_moves_before_a_relu_that_nothing_else_reads():
 def test_the_scheduler_sees_the_same_network_in_both_forms():
     stock, x = torchvision.models.resnet18(), torch.randn(2, 3, 32, 32)
     fast = accelerate(torchvision.models.resnet18(), x)
-    seen = [Sensor(torch.optim.Adam(model.parameters()), 1).network for model in (stock, fast)]
+    groups = [torch.optim.Adam(model.parameters()).param_groups for model in (stock, fast)]
+    seen = [SampledWeights.choose(each).plan.network for each in groups]
     assert seen[0] == seen[1] == [20 / 21, math.log(21)]

@@ -9,6 +9,7 @@ from scheduler_runs import batch, network
 from support import ROOT
 
 from lrpilot import PilotLR
+from lrpilot.integrations.common import PilotAsScheduler
 
 pytestmark = pytest.mark.filterwarnings("error:.*pilot")
 
@@ -25,7 +26,7 @@ def assert_flew(scheduler, steps):
 
 
 def test_plain_loop():
-    assert_flew(example("plain_loop")(200).scheduler, 200)
+    assert_flew(PilotAsScheduler(example("plain_loop")(200)), 200)
 
 
 @pytest.mark.parametrize(("accumulate", "steps"), [(1, 141), (2, 71)])

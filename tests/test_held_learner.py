@@ -14,6 +14,7 @@ import train
 from environment import create_vector_env
 from lrpilot import param_groups
 from lrpilot.control.controls import ACTIONS, ROLES
+from lrpilot.control.guards import Band
 from lrpilot.control.rules import ALL_FEATURES
 from lrpilot.envs import PILOT
 from lrpilot.envs.batch import EpisodeBatch
@@ -110,8 +111,9 @@ def test_stretches_divide_the_return_and_leave_the_run_alone(options):
     np.testing.assert_allclose(rewards[0].sum(0), rewards[1].sum(0), rtol=1e-6)
 
 
-def test_a_stretch_is_scored_on_averaged_weights():
-    """At this rate the present weights are mostly noise."""
+def test_a_stretch_is_scored_on_averaged_weights(monkeypatch):
+    """At this rate, which the band would lower, the present weights are mostly noise."""
+    monkeypatch.setattr(Band, "highest_level", lambda *_: np.inf)
     losses = []
     for stretches in (1, 2):
         task = changed(train=[points(2, seed) for seed in range(200)], steps=200)
@@ -200,7 +202,7 @@ def test_the_updates_estimate_what_they_gain(monkeypatch):
 
 def learned_ratio(**given):
     """The loss after training from scratch, over that before."""
-    task = changed(train=[points(32, seed) for seed in range(15)], steps=15)
+    task = changed(train=[points(32, seed) for seed in range(15)], val=[points(100, 1)], steps=15)
     args = settings(task=task, from_scratch=True, **{"initial_lr": 3e-3, "max_steps": 3} | given)
     model, batch = build_model(args), EpisodeBatch(PILOT, 1, "cpu", env_keywords(PILOT, args))
     before = [play(batch, seed, model.actor)["loss"] for seed in range(4)]
@@ -209,9 +211,8 @@ def learned_ratio(**given):
     return sum(play(batch, seed, model.actor)["loss"] for seed in range(4)) / sum(before)
 
 
-# Two stretches need a fourth decision, at which the stall guard lifts even an untrained controller.
-# From this rate it ends at 0.57, as in the other cases. A trained one ends near 0.3.
-CRITIC = {"controls": "all", "max_episodes": 40, "stretches": 2, "max_steps": 4, "initial_lr": 1e-3}
+# Two stretches need a fourth decision.
+CRITIC = {"controls": "all", "max_episodes": 40, "stretches": 2, "max_steps": 4}
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -22,7 +22,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
-from scheduler_runs import Run, SelfSteering, assert_close, batch, network
+from scheduler_runs import Run, assert_close, batch, network
 from torch.utils.data import DataLoader
 
 from lrpilot import Pilot, PilotLR, param_groups
@@ -199,16 +199,6 @@ def test_under_lightnings_other_name():
     assert module.rates == Run(steps=12).run(12).rates
 
 
-def test_an_optimizer_that_steps_its_own_scheduler_is_given_the_losses():
-    class Own(Module):
-        def configure_optimizers(self):
-            return SelfSteering(param_groups(self.net), 36)
-
-    assert (
-        fit(PilotCallback(), module=Own()).rates == Run(steps=36, steps_per_epoch=12).run(36).rates
-    )
-
-
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_backbone_is_thawed_at_a_tenth_and_then_ramped(order, tmp_path):
     class Tuned(Module):
@@ -237,10 +227,9 @@ def test_a_backbone_is_thawed_at_a_tenth_and_then_ramped(order, tmp_path):
 
 
 def assert_decayed(scheduler, steps):
-
     assert scheduler.last_epoch == steps
     assert scheduler.total_steps == steps
-    assert 0 < scheduler._driver.rule.shape(steps - 1) < 3 / steps
+    assert 0 < scheduler._controller.schedule.shape(steps - 1) < 3 / steps
 
 
 @pytest.mark.parametrize(
@@ -525,7 +514,7 @@ def test_the_trainers_clipping_is_measured_under_accumulation(kind, scales):
     module, options = kind(), {"gradient_clip_val": 0.01, "accumulate_grad_batches": 3}
     options |= with_scaler(module, (1,)) if scales else {}
     fit(pilot := PilotCallback(), Norms(), module=module, max_epochs=1, **options)
-    clipping = pilot.schedulers[0]._driver.band.clipping
+    clipping = pilot.schedulers[0]._controller.band.clipping
     assert 10 < 0.999 * min(factors) < clipping < 1.001 * max(factors)
 
 

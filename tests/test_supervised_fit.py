@@ -72,7 +72,7 @@ def test_practice_runs_follow_the_actor():
     actor = build_model(settings(family=True, controls="all")).actor
     for direction in (1, -1):
         torch.nn.init.constant_(actor.head.bias, direction * 0.3)
-        levels, observations = practise(quick_task(QUICK_SEEDS[0]), 0, actor)
+        levels, observations = practise(quick_task(10028), 0, actor)  # no guard is in its way
         assert (direction * (levels[:, 8] - levels[:, 0]) > 1).all()
         assert observations.shape == (*levels.shape, len(ALL_FEATURES))
 

@@ -2,10 +2,10 @@
 
 import copy
 import dataclasses
+import warnings
 
 import pytest
 import torch
-from scheduler_runs import SelfSteering
 from torch import nn
 from transformers import (
     EarlyStoppingCallback,
@@ -20,7 +20,7 @@ from transformers import (
 )
 from transformers.optimization import Adafactor
 
-from lrpilot import Pilot, PilotLR, param_groups
+from lrpilot import Pilot, PilotLR
 from lrpilot.control.stored import check_state
 from lrpilot.errors import UserError
 from lrpilot.integrations.transformers import PilotMixin, PilotTrainer
@@ -147,7 +147,8 @@ def test_the_mixin_fits_a_subclass_with_two_validation_sets(build):
     state = check_state(trainer.pilot.state_dict())
     pairs = zip(logged(trainer, "eval_a_loss"), logged(trainer, "eval_b_loss"), strict=True)
     expected = [(a + b) / 2 for a, b in pairs][:3]
-    assert state["validations"] + state["new_validations"] == pytest.approx(expected)
+    heeded = state["controller"]["validation"]["values"]
+    assert heeded + state["new_validations"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("decay_on_stop", "steps"), [(False, 12), (True, 15)])
@@ -163,10 +164,10 @@ def test_an_early_stop_can_wait_for_the_decay(build, decay_on_stop, steps):
     assert (trainer.state.global_step, trainer.pilot.finished) == (steps, decay_on_stop)
 
 
-def test_an_optimizer_that_steps_its_own_scheduler_is_given_the_losses(build):
-    optimizer = SelfSteering(param_groups(model := gpt()), 12)
+def test_a_pilot_of_ones_own_is_given_the_losses(build):
+    optimizer = Pilot(model := gpt(), 12)
     (trainer := build(model, optimizers=(optimizer, None))).train()
-    assert trainer.pilot is optimizer.scheduler
+    assert trainer.pilot.optimizer is optimizer
     losses = [entry["loss"] for entry in trainer.pilot.history[1:]]
     assert losses == pytest.approx(logged(trainer, "loss")[:11], rel=1e-3)
 
@@ -226,7 +227,7 @@ def test_one_argument_builds_pilot_which_learns_the_passes_and_resumes(build, tm
     pilot, weights = whole.pilot.optimizer, whole.model.state_dict()
     assert isinstance(pilot, Pilot)
     assert (pilot.finished, whole.pilot.total_steps) == (True, 12)
-    assert check_state(whole.pilot.state_dict())["rule"]["steps_per_epoch"] == 5
+    assert check_state(whole.pilot.state_dict())["controller"]["schedule"]["steps_per_epoch"] == 5
     assert same(weights, saved(tmp_path, 12))
     torch.testing.assert_close(resumed.model.state_dict(), weights, rtol=0, atol=0)
     whole.train()
@@ -298,7 +299,7 @@ def test_a_run_with_skipped_steps_ends_as_planned_and_resumes(build, scored, by_
 
     trainer = train()
     assert (trainer.pilot.last_epoch, trainer.pilot.finished) == (17, True)
-    assert trainer.pilot._driver.rule.shape(16) < 3 / 17
+    assert trainer.pilot._controller.schedule.shape(16) < 3 / 17
     assert not by_pilot or same(trainer.model.state_dict(), trainer.scored[4])
     assert train(str(tmp_path / "checkpoint-12")).pilot.history == trainer.pilot.history
 
@@ -315,7 +316,9 @@ def test_the_trainers_clipping_is_measured_under_accumulation(build, by_pilot, s
     trainer = build(arguments=arguments, pilot_optimizer=by_pilot)
     (with_scaler(trainer, overflows=(1,)) if scales else trainer).train()
     factors = [norm / 0.01 for norm in logged(trainer, "grad_norm") if norm < torch.inf]
-    assert 10 < 0.999 * min(factors) < trainer.pilot._driver.band.clipping < 1.001 * max(factors)
+    assert (
+        10 < 0.999 * min(factors) < trainer.pilot._controller.band.clipping < 1.001 * max(factors)
+    )
 
 
 def test_pilot_heeds_the_weight_decay_where_the_trainer_would(build, tmp_path):
@@ -385,8 +388,8 @@ def test_pilot_takes_the_weights_and_ratios_of_a_subclasss_optimizer(build):
     assert still == ["model.transformer.wpe.weight"]
     homes = {w: group for group in trainer.optimizer.param_groups for w in group["params"]}
     body = loss.model.transformer
-    rates = [homes[w]["initial_lr"] for w in (loss.head.bias, body.h[0].ln_1.bias, body.ln_f.bias)]
-    assert rates == pytest.approx([rates[0], rates[0] / 2, rates[0] / 4])
+    rates = [homes[w]["lr"] for w in (loss.head.bias, body.h[0].ln_1.bias, body.ln_f.bias)]
+    assert [rate / rates[0] for rate in rates] == pytest.approx([1, 1 / 2, 1 / 4])
     assert homes[loss.head.weight]["role"] == "output"
 
 
@@ -423,6 +426,7 @@ def test_records_say_what_ran(build, by_pilot, tmp_path):
 
 @pytest.mark.parametrize("warmup", [0, 3])
 def test_a_pilot_in_the_plain_trainer_is_sent_to_pilot_trainer(build, warmup):
+    warnings.filterwarnings("ignore", "lrpilot has not been given the loss")  # by the first step
     optimizers = (Pilot(model := gpt(), 12), None)
     with pytest.raises(UserError, match="Trainer does so by itself: use PilotTrainer"):
         build(model, Trainer, {"warmup_steps": warmup}, optimizers=optimizers).train()

@@ -40,7 +40,7 @@ def test_every_method_runs_and_the_command_resumes(lrpilot):
 
 
 def test_controllers_are_named_counted_and_judged(lrpilot, job, tmp_path):
-    stuck = checkpoint.load(checkpoint.SHIPPED)
+    stuck = checkpoint.load(checkpoint.shipped_for("level"))  # the band would lift any other
     stuck["episodes"] = 96
     stuck["settings"] |= {"initial_lr": 1e-9, "action_range": 1.01}
     stuck["settings"] |= dict.fromkeys(("task", "architecture"), "trap:main")
