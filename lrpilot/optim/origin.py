@@ -1,5 +1,6 @@
 """What the first weights say about a model."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lrpilot.optim.shards import whole
+from lrpilot.optim.shards import is_sharded, local_part, sum_over_shards, whole
 
 _LOOKED_AT, _ROUNDS, _MOST_ROWS = 12, 12, 2048
 _USUAL_SIZE = 0.1
@@ -24,17 +25,24 @@ def learning(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
 def _sample(weights: Iterable[Tensor]) -> list[Tensor]:
     filled = (weight for weight in weights if not is_lazy(weight))
     matrices = [w.detach() for w in filled if w.dim() > 1 and w.is_floating_point() and w.numel()]
-    chosen = matrices[:: -(-len(matrices) // _LOOKED_AT) or 1]
-    return [whole(matrix)[:_MOST_ROWS].flatten(1).float() for matrix in chosen]
+    return matrices[:: -(-len(matrices) // _LOOKED_AT) or 1]
 
 
-def _has_structure(matrix: Tensor) -> bool:
+def _has_structure(weight: Any) -> bool:
     """Whether a direction stands out from those of independent random numbers of this size."""
-    edge = matrix.square().mean().sqrt() * sum(side**0.5 for side in matrix.shape)
-    vector = matrix[matrix.norm(dim=1).argmax()]
+    if is_sharded(weight) and not all(p.is_replicate() or p.is_shard(0) for p in weight.placements):
+        weight = whole(weight)  # FSDP2's shards are rows, and need not be gathered
+    matrix = local_part(weight)[:_MOST_ROWS].flatten(1).float()
+
+    def total(part: Tensor) -> Tensor:
+        return sum_over_shards([part], [weight])
+
+    shape = int(total(matrix.new_tensor(len(matrix)))), matrix.shape[1]
+    edge = (total(matrix.square().sum()) / math.prod(shape)).sqrt() * sum(n**0.5 for n in shape)
+    vector = total(matrix[matrix.norm(dim=1).argsort()[-1:]].sum(dim=0))
     for _ in range(_ROUNDS):
-        vector = torch.nn.functional.normalize(matrix @ vector @ matrix, dim=0)
-    return bool((matrix @ vector).norm() > (1.05 + 2 / min(matrix.shape)) * edge)
+        vector = torch.nn.functional.normalize(total(matrix @ vector @ matrix), dim=0)
+    return bool(total((matrix @ vector).square().sum()).sqrt() > (1.05 + 2 / min(shape)) * edge)
 
 
 def looks_trained(weights: Iterable[Tensor]) -> bool:
@@ -50,4 +58,4 @@ def typical_size(weights: Iterable[Tensor], tables: Iterable[Tensor] = ()) -> fl
 
 
 def _size(matrix: Tensor) -> float:
-    return float(matrix.square().mean().sqrt())
+    return float(whole(matrix)[:_MOST_ROWS].flatten(1).float().square().mean().sqrt())
