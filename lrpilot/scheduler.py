@@ -15,7 +15,7 @@ from lrpilot.control.schedule import Controls
 from lrpilot.errors import UserError
 from lrpilot.steering import Steering
 from lrpilot.watch import history, misuse
-from lrpilot.watch.describe import check_decay_is_decoupled, describe
+from lrpilot.watch.describe import check_decay_is_decoupled, describe, with_first_weights
 from lrpilot.watch.nesting import algorithm_of
 from lrpilot.watch.sensor import Sensor
 
@@ -72,9 +72,9 @@ class PilotLR(Steering, LRScheduler):
         step = misuse.checked_traits(optimizer)
         if weight_decay:
             check_decay_is_decoupled(optimizer)
-        self.optimizer, self._describes = optimizer, (step, momentum, weight_decay)
+        self.optimizer, traits = optimizer, describe(optimizer, step, momentum, weight_decay)
         plan = (total_steps, steps_per_epoch, checkpoint, max_lr, back_off, process_group)
-        self._start_steering(optimizer, describe(optimizer, *self._describes), *plan)
+        self._start_steering(optimizer, traits, *plan)
         self._is_direct, self._validate = self._controller.schedule.kind == "direct", validate
         if self._is_direct and validate is None:
             raise UserError(
@@ -104,17 +104,13 @@ class PilotLR(Steering, LRScheduler):
 
     def _look_again(self) -> None:
         """The first weights may have changed since the set-up: by a file, or by DDP's rank 0."""
-        if (
-            self._sensor.is_at_rest()
-            or len(self._sensor.optimizer.param_groups) < self._writer.built
-        ):
+        controller, sensor = self._controller, self._sensor
+        if sensor.is_at_rest() or len(sensor.optimizer.param_groups) < self._writer.built:
             return
-        old, new = self._controller.schedule.traits, describe(self.optimizer, *self._describes)
-        unit = old.decay_unit and (new.decay_unit or 0.0)
-        traits = old._replace(gain_boost=new.gain_boost, decay_unit=unit, pretrained=new.pretrained)
-        self._controller.retell(traits)
-        if self._controller.schedule.traits.gain_boost != old.gain_boost:
-            self._writer.write(self._controller.controls(), self._controller.schedule.max_lr)
+        old = controller.schedule.traits
+        controller.retell(with_first_weights(old, self.optimizer))
+        if controller.schedule.traits.gain_boost != old.gain_boost:
+            self._writer.write(controller.controls(), controller.schedule.max_lr)
 
     @torch.compiler.disable
     def step(self, loss: Tensor | float | None = None, epoch: None = None) -> None:  # type: ignore[override]

@@ -243,7 +243,8 @@ class Steering:
         Returns whether one does.
         """
         state = stored.check_state(state)
-        self._controller = controller = stored.controller_from(state["controller"])
+        own = {"first_momentum": self._controller.schedule.traits.first_momentum}  # since format 5
+        self._controller = controller = stored.controller_from(state["controller"], **own)
         controller.actor = checkpoints.build_actor(state["actor"], state["weights"])
         controller.memory = (state["memory"][0].cpu(), state["memory"][1].cpu())
         self._signals.load(state)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lrpilot import PilotLR, param_groups
-from lrpilot.watch.traits import Traits
+from lrpilot.control.stored import controls_of
 
 
 def network():
@@ -34,8 +34,6 @@ def assert_close(rates, expected, rtol=1e-3):
 class SelfSteering(torch.optim.Adam):
     """No twin of it can be built, and its own step ends with its scheduler's."""
 
-    lrpilot_traits = Traits(adaptive=True, follows_rate=True, sums_momentum=False)
-
     def __init__(self, groups, total_steps):
         super().__init__(groups)
         self.scheduler = PilotLR(self, total_steps)
@@ -43,6 +41,31 @@ class SelfSteering(torch.optim.Adam):
     def step(self, closure=None, loss=None):
         super().step(closure)
         self.scheduler.step(loss)
+
+
+class Stumbling(torch.optim.Adam):
+    """`wrong_rates` maps a step, counted from 0, to the rate that it takes whatever it was told."""
+
+    def __init__(self, groups, lr=1e-3, wrong_rates=None):
+        super().__init__(groups, lr)
+        self.wrong_rates, self.taken = wrong_rates or {}, 0
+
+    def step(self, closure=None):
+        told = [group["lr"] for group in self.param_groups]
+        for group in self.param_groups:
+            group["lr"] = self.wrong_rates.get(self.taken, group["lr"])
+        super().step(closure)
+        for group, rate in zip(self.param_groups, told, strict=True):
+            group["lr"] = rate
+        self.taken += 1
+
+
+def assert_replays(run):
+    """The saved history gives the rates that were used."""
+    roles = [group.get("role") for group in run.optimizer.param_groups]
+    cap = run.scheduler._controller.schedule.max_lr
+    replayed = controls_of(through_a_file(run.scheduler.state_dict()))
+    assert_close([[c.rate_of(role, most=cap) for role in roles] for c in replayed], run.rates, 1e-9)
 
 
 class Run:

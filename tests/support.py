@@ -13,12 +13,15 @@ import psutil
 import torch
 
 from lrpilot import checkpoint
+from lrpilot.control.formulations import make_schedule
+from lrpilot.control.schedule import OptimizerTraits
 from lrpilot.run.progress import SharedProgress
 from lrpilot.run.settings import resolve
 from lrpilot.run.state import snapshot
 from main import build_model, build_optimizers
 
 ROOT = Path(__file__).parent.parent
+SWEEPS = ROOT / "tests/files/sweeps.json"
 TINY = {"architecture": "mlp", "max_steps": 6, "update_freq": 3, "val_size": 100}
 TINY_FLAGS = "--architecture mlp --max-steps 6 --update-freq 3 --val-size 100 --test-episodes 2"
 
@@ -35,6 +38,22 @@ def settings(**given):
     args, problems = resolve({"workers": 1, "gpu_ids": (-1,), **given})
     assert not problems
     return args
+
+
+def schedule_for(env_id, steps, decisions, level=None, controls="level", **traits):
+    """`level` is a first one that the user chose."""
+    given = {"env": env_id, "controls": controls, "max_steps": decisions, "initial_lr": level}
+    return make_schedule(given | {"action_range": None}, OptimizerTraits(**traits), steps)
+
+
+def swept(name, rates, loss_at):
+    """The lowest loss of a sweep. It is stored: delete its line in SWEEPS to run it again."""
+    known = json.loads(SWEEPS.read_text())
+    if known.get(name, {}).get("rates") != list(rates):
+        known[name] = {"rates": list(rates), "losses": [float(f"{loss_at(r):.5g}") for r in rates]}
+        lines = (f"{json.dumps(key)}: {json.dumps(known[key])}" for key in sorted(known))
+        SWEEPS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return min(known[name]["losses"])
 
 
 def lively_checkpoint(path, env_id, **given):

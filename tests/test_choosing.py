@@ -28,7 +28,7 @@ def played(env, seed):
     episode = env.unwrapped.batch.episodes[0]
     while not episode.done:
         info = env.step(np.zeros(env.action_space.shape))[-1]
-    return episode.task.name, episode.driver.step, info["val_loss"]
+    return episode.task.name, episode.controller.step, info["val_loss"]
 
 
 def test_a_seed_chooses_the_task_and_the_length():

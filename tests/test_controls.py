@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from own_tasks import changed, points
+from own_tasks import changed
+from scheduler_runs import Stumbling
 from support import make, make_vec, settings
 
 from lrpilot import checkpoint, param_groups
@@ -112,15 +113,17 @@ def test_lanes_are_all_launched_before_any_is_waited_for(monkeypatch):
     ("options", "backs_off"), [({}, False), ({"back_off": True}, True), ({"controls": "all"}, True)]
 )
 def test_the_back_off_acts_within_a_window(options, backs_off):
-    x, y = points(16, 0)
-    task = changed(train=[(x, y)] * 12 + [(x, y + 99)] * 2 + [(x, y)] * 16)
+    task = changed(optimizer=lambda groups: Stumbling(groups, wrong_rates={11: 2.0}))
     env = make(task=task, max_steps=1, initial_lr=1e-3, **options)
     env.reset(seed=0)
     env.step(np.zeros(env.action_space.shape))
     batch = env.unwrapped.batch
-    assert [entry["step"] for entry in batch.episodes[0].driver.history] == [0, 14][: 1 + backs_off]
+    history = batch.episodes[0].controller.history
+    assert [entry["step"] for entry in history if entry["reason"] == "back-off"] == [14] * backs_off
+    levels = [entry["level"] for entry in history]
+    assert levels[-1] == pytest.approx(levels[-2] / 4 if backs_off else 1e-3)
     last_rate = batch.trainee_rows[0][0].optimizer.param_groups[0]["lr"]
-    assert last_rate == pytest.approx(1e-3 / 28 / (4 if backs_off else 1))
+    assert last_rate == pytest.approx(levels[-1] / 28)
 
 
 def test_a_controller_of_the_level_keeps_its_skill_when_it_gains_all_controls():

@@ -1,26 +1,29 @@
 """`PilotLR.history` and `PilotLR.plot`."""
 
+from functools import partial
+
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from scheduler_runs import Run, through_a_file
+from scheduler_runs import Run, Stumbling, assert_close, through_a_file
 
 from lrpilot.errors import UserError
 
 
 class Eventful(Run):
-    """Its loss blows up halfway, and it is validated every 20 steps."""
+    """It is validated every 20 steps."""
 
     def report(self, loss):
         if self.taken % 20 == 19:
             self.scheduler.observe_validation(self.held_out())
-        super().report(loss * (1e3 if 100 <= self.taken < 104 else 1))
+        super().report(loss)
 
 
 @pytest.fixture(scope="module")
 def run():
-    return Eventful(steps=200, max_lr=0.02).run(200)
+    """A step blows its loss up halfway."""
+    return Eventful(partial(Stumbling, wrong_rates={100: 0.5}), steps=200, max_lr=0.02).run(200)
 
 
 def test_columns_hold_the_rates_that_each_role_got(run):
@@ -56,6 +59,15 @@ def test_the_picture_shows_every_step_and_guard(run, tmp_path):
     assert [line.get_label() for line in losses.lines] == ["training", "validation"]
     blow_ups = guards.lines[[name.get_text() for name in guards.get_yticklabels()].index("blow-up")]
     assert list(blow_ups.get_xdata()) == [row["step"] for row in run.entries("back-off")]
+
+
+def test_each_validation_is_drawn_at_its_own_step():
+    run, given = Run(), []
+    for _ in range(4):
+        run.run(15).scheduler.observe_validation(loss := run.held_out())
+        given.append([run.taken, loss])
+    for scheduler in (run.scheduler, Run().resume(run).scheduler):
+        assert_close(scheduler.plot().axes[-2].lines[1].get_xydata(), given, 1e-6)
 
 
 def test_a_run_without_roles_or_steps_has_a_picture(tmp_path):

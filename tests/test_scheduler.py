@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, lively_checkpoint, make
+from scheduler_runs import Stumbling, through_a_file
+from support import ROOT, lively_checkpoint, make, swept
 from torch import nn
 
 from lrpilot import PilotLR, checkpoint
 from lrpilot.control.schedule import warmup_and_decay
-from lrpilot.control.stored import check_state, rates_of
+from lrpilot.control.stored import check_state, controls_of
 from lrpilot.envs import DISCRETE, ENV_IDS
 from lrpilot.errors import UserError
 from lrpilot.tasks.examples import BatchOrder
@@ -49,26 +50,19 @@ class Loop:
         return self
 
 
-def through_a_file(state):
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
-    buffer.seek(0)
-    return torch.load(buffer, weights_only=True)
-
-
 @pytest.mark.parametrize("env_id", ENV_IDS)
 def test_the_same_rates_as_the_environment(env_id, tmp_path):
     options = {"max_steps": 10, "update_freq": 4, "initial_lr": 1e-4}
     path = lively_checkpoint(tmp_path / "c.dat", env_id, **options)
     actor, env = checkpoint.actor_of(checkpoint.load(path)), make(env_id, fast=False, **options)
     observation, _ = env.reset(seed=0)
-    bank, memory, expected = env.unwrapped.batch, actor.initial_state(1), []
+    bank, memory = env.unwrapped.batch, actor.initial_state(1)
     task, model = bank.trainee_rows[0][0].task, copy.deepcopy(bank.trainee_rows[0][0].model)
     order = copy.deepcopy(bank.trainee_rows[0][0].orders[0])
     for _ in range(10):
         action, memory = actor.act(observation[None], memory)
         observation = env.step(action[0])[0]
-        expected += bank.episodes[0].rule.window_rates()
+    expected = [controls.rate for controls in bank.episodes[0].controller.replay()]
 
     def validate():
         score = task.score(model, "val")
@@ -108,7 +102,7 @@ def test_the_shipped_controller_is_near_the_best_of_a_sweep():
                 pilot.step(loss)
         return task.score(model, "val").loss
 
-    best = min(map(final_loss, (1e-3, 3e-3, 1e-2, 3e-2)))
+    best = swept("mlp on clothes", (1e-3, 3e-3, 1e-2, 3e-2), final_loss)
     assert final_loss(None) < 1.1 * best < final_loss(1e-5)
     assert checkpoint.SHIPPED.stat().st_size < 1_000_000
 
@@ -130,13 +124,17 @@ def test_a_group_can_be_added_mid_run_and_the_cap_holds():
     assert loop.scheduler.get_last_lr() == [group["lr"] for group in loop.optimizer.param_groups]
 
 
+@pytest.fixture(scope="module")
+def unbroken():
+    return Loop().run(120)
+
+
 @pytest.mark.parametrize("order", ["optimizer scheduler", "scheduler optimizer"])
 @pytest.mark.parametrize("stop", [0, 1, 29, 30, 50, 120])
-def test_resuming_gives_the_rates_of_an_unbroken_run(order, stop):
+def test_resuming_gives_the_rates_of_an_unbroken_run(unbroken, order, stop):
     first, second = Loop().run(stop), Loop(lr=0.3)
     for name in ["model", *order.split()]:
         getattr(second, name).load_state_dict(through_a_file(getattr(first, name).state_dict()))
-    unbroken = Loop().run(120)
     assert first.rates + second.run(120 - stop).rates == unbroken.rates
     assert second.scheduler.history == unbroken.scheduler.history
 
@@ -193,15 +191,16 @@ def test_skipped_steps_and_infinite_losses_corrupt_nothing(fused):
 
 
 def test_backing_off_when_the_loss_blows_up():
-    loops = [Loop(steps=2000, back_off=back_off).run(143) for back_off in (True, False)]
-    for loop in loops:
-        loop.run(3, lambda scheduler, loss: scheduler.step(loss + 50))
-    assert loops[0].rates[-1][1] <= loops[1].rates[-1][1] / 4
-    assert [entry["step"] for entry in loops[0].scheduler.history if entry["action"] is None] == [
-        145
-    ]
-    loops[0].run(40)
-    assert rates_of(loops[0].scheduler.state_dict()) == [rates[1] for rates in loops[0].rates]
+    loops = [Loop(), Loop()]
+    for loop, back_off in zip(loops, (True, False), strict=True):
+        loop.optimizer = Stumbling(loop.model.parameters(), wrong_rates={142: 1.0})
+        loop.scheduler = PilotLR(loop.optimizer, 2000, back_off=back_off)
+        loop.run(146)
+    steps = [[e["step"] for e in x.scheduler.history if e["reason"] == "back-off"] for x in loops]
+    assert steps == [[145], []]
+    assert loops[0].rates[-1][0] <= loops[1].rates[-1][0] / 4
+    replayed = controls_of(loops[0].run(40).scheduler.state_dict())
+    assert [[controls.rate] for controls in replayed] == loops[0].rates
 
 
 def test_past_the_end_the_last_rate_holds_with_one_warning():

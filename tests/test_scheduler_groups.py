@@ -9,7 +9,8 @@ from scheduler_runs import Run, assert_close
 from torch import nn, optim
 
 from lrpilot import param_groups
-from lrpilot.watch.groups import own_momentum
+from lrpilot.errors import UserError
+from lrpilot.watch.describe import describe
 from lrpilot.watch.traits import momentum_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*pilot")
@@ -110,6 +111,28 @@ def test_a_late_group_keeps_a_momentum_of_its_own():
     assert [group["momentum"] for group in late] == [0, 0.5, first["momentum"], first["momentum"]]
 
 
+def test_a_rate_that_is_set_once_by_hand_is_refused():
+    run = Run().run(10)
+    run.optimizer.param_groups[1]["lr"] *= 0.5
+    with pytest.raises(UserError, match=r"Something besides lrpilot.*pass max_lr"):
+        run.run(1)
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.3])
+@pytest.mark.parametrize("step", [0, 10])
+def test_a_weight_decay_or_a_momentum_that_is_set_by_hand_stays(decay, step):
+    options = {"make": optim.AdamW, "weight_decay": True, "steps_per_epoch": 4}
+    run = Run(**options).run(step)
+    first, second, *_ = run.optimizer.param_groups
+    first["weight_decay"], second["betas"] = decay, (0.5, 0.999)
+    for each in (run.run(10), Run(**options).resume(run)):
+        first, second, *_ = each.run(30).optimizer.param_groups
+        steered = each.scheduler._controller.controls()
+        assert first["weight_decay"] == decay != second["weight_decay"] == steered.weight_decay
+        assert momentum_of(second) == 0.5 != momentum_of(first) == steered.momentum
+        assert f"{decay:g} as given" in repr(each.scheduler)
+
+
 class PackedRMSprop(optim.Optimizer):
     """As in bitsandbytes, its first beta is the memory of the squared gradient."""
 
@@ -129,6 +152,6 @@ def test_a_first_beta_that_is_no_momentum_is_left_alone(monkeypatch):
     run = Run(PackedRMSprop).run(10)
     assert {group["betas"] for group in run.optimizer.param_groups} == {(0.99, 0)}
     for kind in (optim.NAdam, optim.RAdam, optim.Adamax, optim.AdamW):
-        assert own_momentum(kind(param_groups(run.model))) == 0.9
+        assert describe(kind(param_groups(run.model))).momentum == 0.9
     monkeypatch.setattr(PackedRMSprop, "step", lambda self: 1 / 0)  # it needs a GPU
-    assert own_momentum(PackedRMSprop(param_groups(run.model))) is None
+    assert describe(PackedRMSprop(param_groups(run.model))).momentum is None

@@ -8,17 +8,16 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from scheduler_runs import Run, assert_close, network, through_a_file
-from support import lively_checkpoint
+from scheduler_runs import Run, Stumbling, assert_close, assert_replays, network
+from support import lively_checkpoint, schedule_for
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 from lrpilot import checkpoint
 from lrpilot.commands.export import _read_state
 from lrpilot.control.controls import ACTIONS
-from lrpilot.control.driver import EpisodeDriver
-from lrpilot.control.formulations import FORMULATIONS, make_rule
-from lrpilot.control.stored import controls_of
+from lrpilot.control.controller import Controller
+from lrpilot.control.formulations import FORMULATIONS
 from lrpilot.envs import DISCRETE
 from lrpilot.errors import UserError
 
@@ -41,13 +40,6 @@ def reporting(report, kind=Run, **options):
 
 def every(count):
     return lambda run, loss: (run.taken + 1) % count or run.scheduler.step(loss)
-
-
-def assert_replays(run):
-    roles = [group["role"] for group in run.optimizer.param_groups]
-    cap = run.scheduler._driver.rule.max_lr
-    replayed = controls_of(through_a_file(run.scheduler.state_dict()))
-    assert_close([[min(c.rate_of(r), cap) for r in roles] for c in replayed], run.rates, 1e-9)
 
 
 @pytest.mark.parametrize(("epoch", "total", "stops_at"), [(20, 200, 20), (20, 10, 20), (4, 60, 8)])
@@ -144,8 +136,8 @@ def test_a_resume_with_a_new_length_plans_the_rest_anew(controller, stop, total)
     end = min(total or 150, 150)
     run.run(end - stop)
     assert other_order.run(5).rates == run.rates[: stop + 5]
-    rule = run.scheduler._driver.rule
-    shapes = np.array([rule.shape(step) for step in range(stop, end)])
+    schedule = run.scheduler._controller.schedule
+    shapes = np.array([schedule.shape(step) for step in range(stop, end)])
     assert run.scheduler.finished == (end == total)
     assert shapes[-1] < 0.06 if end == total else shapes[-1] > 0.8
     assert shapes.max() > 0.5
@@ -190,7 +182,7 @@ def test_the_decay_can_be_asked_for_at_any_time(controller, total, tmp_path):
     assert resumed.run(30).rates == run.run(30).rates
     assert run.scheduler.finished
     assert run.scheduler.decay() == 0
-    shapes = [run.scheduler._driver.rule.shape(step) for step in range(200, 250)]
+    shapes = [run.scheduler._controller.schedule.shape(step) for step in range(200, 250)]
     assert_close(shapes, shapes[0] * np.arange(50, 0, -1) / 50)
     assert shapes[0] > 0.7
     assert_replays(run)
@@ -200,14 +192,13 @@ def test_the_decay_can_be_asked_for_at_any_time(controller, total, tmp_path):
 
 @pytest.mark.parametrize("decisions", [1, 6, 30])
 def test_a_run_without_an_end_keeps_deciding_ever_more_rarely(decisions):
-    driver = EpisodeDriver(make_rule("LRPilot-v0", 500, decisions, None, None, True), True)
-    driver.rule.timetable.open_ended = True
-    while driver.step < 10**7:
-        driver.act(0.0)
-        driver.advance([], driver.rule.end - driver.step)
-        assert driver.decision_due
-    assert 10 < len(driver.history) < 120
-    assert driver.controls().rate > 0.8 * driver.rule.level
+    steering = Controller(schedule_for("LRPilot-v0", None, decisions), True)
+    while steering.step < 10**7:
+        steering.act(0.0)
+        steering.update([], steering.schedule.end - steering.step)
+        assert steering.decision_due
+    assert 10 < len(steering.history) < 120
+    assert steering.controls().rate > 0.8 * steering.schedule.level
 
 
 def test_a_controller_of_the_rate_itself_decays_too(tmp_path):
@@ -248,12 +239,12 @@ def test_no_rule_climbs_on_a_worsening_or_undefined_validation_loss(env_id, cont
     up = {"exponent": 1.0, "factor": 1.05, "choice": 0}[FORMULATIONS[env_id, controls].action]
     up = [up, up] + [0.0] * (len(ACTIONS) - 2) if controls == "all" else up
     for latest, climbs in ((0.9, True), (1.1, False), (np.nan, False)):
-        driver = EpisodeDriver(make_rule(env_id, 100, 10, None, 1e-3, True, controls), True)
-        driver.observe_validation(1.0)
-        driver.observe_validation(latest)
-        driver.act(up)
-        last = driver.rule.end - 1
-        assert (driver.rule.rate(last) / driver.rule.shape(last) > 1.001e-3) == climbs
+        steering = Controller(schedule_for(env_id, 100, 10, 1e-3, controls), True)
+        steering.validation.observe(1.0)
+        steering.validation.observe(latest)
+        steering.act(up)
+        last = steering.schedule.end - 1
+        assert (steering.schedule.controls(last).rate / steering.schedule.shape(last) > 1.001e-3) == climbs
 
 
 class Weighted(Run):
@@ -293,7 +284,7 @@ def test_each_way_to_run_away_gets_one_warning():
     with warns_once("lower bound"):
         Weighted(lambda step: 1e10, **level_only).run(60)
     with warns_once("backed off repeatedly"):
-        reporting(lambda run, loss: run.scheduler.step(loss * 9 ** (run.taken // 5))).run(60)
+        Run(partial(Stumbling, wrong_rates={15: 1.0, 30: 10.0, 45: 100.0})).run(60)
 
     def put_back(run, loss):
         run.model.load_state_dict(kept)

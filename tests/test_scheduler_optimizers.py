@@ -14,9 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lrpilot import PilotLR, param_groups
 from lrpilot.errors import UserError
-from lrpilot.watch.groups import is_adaptive, own_momentum
+from lrpilot.watch.describe import describe
 from lrpilot.watch.probe import Probe
-from lrpilot.watch.traits import traits_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*pilot")
 
@@ -27,6 +26,10 @@ KINDS = {
     if inspect.isclass(kind) and issubclass(kind, optim.Optimizer) and kind is not optim.Optimizer
 }
 TESTED_APART = {"LBFGS", "Rprop", "Muon", "SparseAdam"}
+
+
+def is_adaptive(optimizer):
+    return describe(optimizer).adaptive
 
 
 @pytest.mark.parametrize("name", [*sorted(set(KINDS) - TESTED_APART), "Nesterov"])
@@ -160,15 +163,12 @@ def test_an_optimizer_is_judged_by_its_step_and_is_left_untouched():
     assert torch.equal(random_state, torch.get_rng_state())
     assert is_adaptive(SignSGD(groups()))
     assert not is_adaptive(Lookahead(NESTEROV(groups())))
-    assert own_momentum(NESTEROV(groups())) == own_momentum(adam) == 0.9
+    assert describe(NESTEROV(groups())).momentum == describe(adam).momentum == 0.9
     # It sums its momentum and yet is adaptive, so steering that would move its step size too.
-    assert own_momentum(optim.RMSprop(groups(), momentum=0.9)) is None
+    assert describe(optim.RMSprop(groups(), momentum=0.9)).momentum is None
 
 
-def test_an_optimizer_may_declare_what_it_is_and_step_its_own_scheduler():
-    declared = NESTEROV(network().parameters())
-    declared.lrpilot_traits = SelfSteering.lrpilot_traits
-    assert traits_of(Lookahead(declared)) is SelfSteering.lrpilot_traits
+def test_an_optimizer_may_step_its_own_scheduler():
     model, rates = network(), []
     optimizer = SelfSteering(param_groups(model), 60)
     for x, y in map(batch, range(60)):

@@ -12,7 +12,7 @@ from scheduler_runs import Run
 from torch import nn, optim
 
 from lrpilot import param_groups
-from lrpilot.control.all_controls import REACH
+from lrpilot.control.controls import CONTROLS
 from lrpilot.control.schedule import LEVEL_BOUNDS
 
 OPTIMIZERS = [
@@ -88,5 +88,5 @@ def test_any_run(
     assert broken.run(STEPS - broken.taken).rates == unbroken.rates
     assert broken.scheduler.history == unbroken.scheduler.history
     assert np.min(unbroken.rates) > 0
-    highest = LEVEL_BOUNDS[1] * math.exp(REACH * steers_all) / min(1.0, abs(scale) / 100)
+    highest = LEVEL_BOUNDS[1] * math.exp(CONTROLS["input"].span * steers_all) / min(1.0, abs(scale) / 100)
     assert np.max(unbroken.rates) <= (max_lr or highest)

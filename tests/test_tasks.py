@@ -1,5 +1,6 @@
 """`lrpilot.Task` in the environments, and the same controller in a plain loop."""
 
+import dataclasses
 import functools
 import random
 
@@ -12,14 +13,17 @@ from own_tasks import changed, mse, network, points
 from support import lively_checkpoint
 from torch import nn
 
-from lrpilot import checkpoint
+from lrpilot import Pilot, checkpoint
 from lrpilot.commands.compare import methods
 from lrpilot.commands.compare.loop import train
-from lrpilot.control.driver import replay
 from lrpilot.envs import DISCRETE, PILOT
 from lrpilot.envs.batch import EpisodeBatch
 from lrpilot.errors import UserError
 from lrpilot.tasks.fingerprint import fingerprint
+from lrpilot.tasks.tensors import OptimizerSpec
+from lrpilot.trainees.plain import PlainTrainee
+from lrpilot.trainees.single import Trainee
+from lrpilot.trainees.stack import Stack
 
 KINDS = ["regression", "nesterov", "negative", "with_workers", "streams", "hugging_face"]
 
@@ -112,45 +116,94 @@ def wide_layers():
     return nn.Linear(8, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 64), nn.Linear(64, 1)
 
 
+def assert_plays_as_a_plain_loop(batch, path, seeds, rtol):
+    """Each slot's controls, guards and final loss. Returns the first slot's controller."""
+    actor = checkpoint.actor_of(checkpoint.load(path))
+    batch.reset({i: np.random.default_rng(0) for i in range(len(seeds))}, dict(enumerate(seeds)))
+    memories = [actor.initial_state(1) for _ in seeds]
+    while running := [i for i, episode in batch.episodes.items() if not episode.done]:
+        actions = {}
+        for i in running:
+            (actions[i],), memories[i] = actor.act(batch.episodes[i].observation[None], memories[i])
+        batch.step(actions)
+
+    for seed, ours in zip(seeds, batch.episodes.values(), strict=True):
+        task = ours.task
+        steered = methods.pilot if task.traits.is_pilot else methods.pilot_lr
+        start = functools.partial(steered, task, checkpoint=path)
+        model, method, _, _ = train(task, seed, start, task.validations)
+        both = ours.controller, method.scheduler._controller
+        events = [[(e["step"], e["reason"], e.get("guards")) for e in c.history] for c in both]
+        assert events[0] == events[1]
+        tables = [
+            [[s.rate, *s.factors, s.momentum or 0, s.weight_decay or 0] for s in c.replay()]
+            for c in both
+        ]
+        np.testing.assert_allclose(*tables, rtol=rtol)
+        assert task.score(model, "val").loss == pytest.approx(ours.val_loss, rel=rtol)
+    return batch.episodes[0].controller
+
+
 @pytest.mark.parametrize(
-    ("source", "sign"),
+    ("task", "sign"),
     [
-        ({"task": "own_tasks:regression"}, "decision"),
-        ({"task": "own_tasks:nesterov"}, "decision"),
-        ({"task": "own_tasks:overruled"}, "decision"),
-        ({"task": "test_tasks:late_start"}, "wait"),
-        ({"task": "test_tasks:overfits"}, "ceiling"),
-        ({"architecture": "mlp", "steps": 40, "val_size": 100}, "decision"),
-        (
-            {"architecture": "lenet5", "steps": 20, "val_size": 100, "trainee_optimizer": "sgd"},
-            "lr",
-        ),
+        ("own_tasks:regression", "decision"),
+        ("own_tasks:nesterov", "decision"),
+        ("own_tasks:overruled", "decision"),
+        ("test_tasks:late_start", "wait"),
+        ("test_tasks:overfits", "ceiling"),
     ],
 )
-def test_an_episode_and_a_plain_loop_get_the_same_signals_and_guards(source, sign, tmp_path):
+def test_an_episode_and_a_plain_loop_get_the_same_signals_and_guards(task, sign, tmp_path):
     options = {"controls": "all", "max_steps": 6, "initial_lr": 1e-3, "action_range": 2.0}
+    torch.manual_seed(0)
     path = lively_checkpoint(tmp_path / "c.dat", PILOT, **options)
-    batch = EpisodeBatch(PILOT, 1, "cpu", source | options)
-    actor = checkpoint.actor_of(checkpoint.load(path))
-    batch.reset({0: np.random.default_rng(0)}, {0: 5})
-    ours, memory = batch.episodes[0], actor.initial_state(1)
-    while not ours.done:
-        action, memory = actor.act(ours.observation[None], memory)
-        batch.step({0: action[0]})
+    batch = EpisodeBatch(PILOT, 1, "cpu", {"task": task} | options)
+    ours = assert_plays_as_a_plain_loop(batch, path, [5], rtol=1e-5)
+    assert np.ptp([[*step.factors, step.momentum] for step in ours.replay()], axis=0).min() > 0.01
+    assert sign in str(ours.history)
+    assert ours.validation.values
 
-    task = ours.task
-    pilot = functools.partial(methods.pilot_lr, task, checkpoint=path)
-    model, method, _, _ = train(task, 5, pilot, task.validations)
-    theirs = method.scheduler._driver
-    tables = [
-        [[step.rate, *step.factors, step.momentum] for step in replay(driver)]
-        for driver in (ours.driver, theirs)
-    ]
-    assert np.ptp(tables[0], axis=0)[1:].min() > 0.01
-    np.testing.assert_allclose(*tables, rtol=1e-5 if "task" in source else 5e-3)
-    assert task.score(model, "val").loss == pytest.approx(ours.val_loss, rel=5e-3)
-    assert sign in str(ours.driver.history)
-    assert bool(ours.driver.validations) == ("task" in source)
+
+OPTIMIZERS = {
+    "pilot": Pilot,
+    "adam": torch.optim.Adam,
+    "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
+    "plain sgd": torch.optim.SGD,
+    "radam": torch.optim.RAdam,
+    "adadelta": torch.optim.Adadelta,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*pilot")
+@pytest.mark.parametrize(
+    ("optimizer", "trainee"),
+    [
+        *((name, "own") for name in OPTIMIZERS),
+        *((name, "resident") for name in ("pilot", "adam", "sgd", "plain sgd")),
+        *((name, "stacked") for name in ("adam", "sgd", "plain sgd")),
+        ("sgd", "resident convnet"),
+    ],
+)
+def test_a_controller_is_trained_on_exactly_what_it_is_deployed_on(optimizer, trainee):
+    path = checkpoint.shipped_for("all", optimizer == "pilot")
+    settings = checkpoint.load(path)["settings"]
+    options = {key: settings[key] for key in ("controls", "max_steps", "action_range")}
+    assert settings["initial_lr"] is None  # so SGD and RAdam start with a probe
+    if trainee == "own":
+        options["task"] = changed(optimizer=OPTIMIZERS[optimizer], clip=0.1, steps=60)
+    else:
+        options |= {"architecture": "lenet5" if "convnet" in trainee else "mlp", "val_size": 100}
+        options |= {"trainee_optimizer": optimizer.split()[-1], "steps": 30, "val_freq": 30}
+    seeds = [5, 6] if trainee == "stacked" else [5]
+    batch = EpisodeBatch(PILOT, len(seeds), "cpu", options)
+    (tasks,) = batch.tasks.values()
+    if trainee != "own" and optimizer == "plain sgd":
+        tasks[0] = dataclasses.replace(tasks[0], optimizer=OptimizerSpec("sgd", momentum=0.0))
+    ours = assert_plays_as_a_plain_loop(batch, path, seeds, 1e-4 if trainee == "own" else 5e-3)
+    kind = {"own": PlainTrainee, "stacked": Stack}.get(trainee, Trainee)
+    assert type(batch.trainee_rows[0][0]) is kind
+    assert (ours.history[1]["reason"] == "wait") == (optimizer not in ("pilot", "adam"))
 
 
 SHARED = network()

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from lrpilot import PilotLR
-from lrpilot.control.all_controls import MOST_REACH
 from lrpilot.control.controls import ACTIONS
-from lrpilot.control.guards import BlowUpAlarm
+from lrpilot.control.guards import BlowUpAlarm, Signals
 from lrpilot.control.rules import ALL_FEATURES
 
 
@@ -18,6 +17,10 @@ class Scripted(PilotLR):
     """Always changes the level by `climb`, and keeps its last observation."""
 
     climb = 0.0
+
+    def _first_decision(self):
+        self._controller.choose = self._choose
+        super()._first_decision()
 
     def _choose(self, observation):
         self.seen = dict(zip(ALL_FEATURES, observation, strict=True))
@@ -86,20 +89,25 @@ def test_a_validation_loss_is_read_in_any_unit(weight):
 
 @pytest.mark.filterwarnings("ignore:lrpilot sees weights")
 @pytest.mark.parametrize("scale", [1e-2, 1, 1e2])
-def test_the_level_stops_where_one_step_would_replace_the_weights(weight, scale):
-    def put_back(step, data, scheduler):
-        data.copy_(kept)
+def test_the_level_stops_where_one_step_would_replace_half_the_weights(weight, scale):
+    """The loss is so large that the predicted drop sees no danger."""
+    layers = [nn.Parameter(scale * weight) for _ in range(2)]
+    scheduler = Scripted(optimizer := torch.optim.Adam(layers), 120)
+    scheduler.climb = 1.0
+    for _ in range(120):
+        for layer in layers:
+            layer.data, layer.grad = scale * weight, torch.ones_like(weight)
+        optimizer.step()
+        scheduler.step(1e9)
+    assert scheduler.history[-1]["level"] == pytest.approx(0.5 * 0.02 * scale, rel=0.15)
+    assert scheduler.history[-1]["guards"] == "step bound"
 
-    kept = scale * weight
-    scheduler = watched(kept.clone(), torch.ones_like, after=put_back, climb=1.0)
-    assert scheduler.history[-1]["level"] == pytest.approx(MOST_REACH * 0.02 * scale, rel=0.15)
 
-
-def test_a_patient_alarm_ignores_the_losses_of_single_examples_and_not_a_blow_up():
+def test_the_alarm_ignores_the_losses_of_single_examples_and_not_a_blow_up():
     losses = np.exp(1.2 * np.random.default_rng(0).standard_normal(1500)).tolist()
-    hasty, patient = BlowUpAlarm(), BlowUpAlarm(patient=True)
-    assert sum(map(hasty.rings, losses)) > 1
-    assert not any(map(patient.rings, losses))
-    assert [patient.rings(20 * patient.mean) for _ in range(5)] == [False] * 4 + [True]
-    assert [patient.rings(1e6) for _ in range(2)] == [False, True]
-    assert [patient.rings(math.nan) for _ in range(2)] == [False, True]
+    blind, alarm = BlowUpAlarm(), BlowUpAlarm()
+    assert sum(blind.rings(Signals(loss)) for loss in losses) > 1
+    assert not any(alarm.rings(Signals(loss, slope=loss / 100)) for loss in losses)
+    assert [alarm.rings(Signals(1e3, slope=1e2)) for _ in range(4)] == [False, True, False, False]
+    assert [alarm.rings(Signals(1e6, slope=1e5)) for _ in range(2)] == [False, True]
+    assert not any(alarm.rings(Signals(math.nan, slope=math.nan)) for _ in range(20))

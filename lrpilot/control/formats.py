@@ -57,11 +57,10 @@ def _in_sections(state: Stored) -> Stored:
     schedule = rule | plan | {"quick_start": plan.get("prompt", False)}
     if rule["kind"] == "direct":
         schedule["previous_level"] = rule["level"]
-    momentum = rule.get("own_momentum")
     controller = {
         "run": state,
         "schedule": schedule,
-        "traits": rule | {"momentum": momentum, "first_momentum": momentum or 0.0},
+        "traits": rule | {"momentum": rule.get("own_momentum")},
         "band": {"probing": (state.get("gauge") or {}).get("probing", False)},
         "alarm": state["alarm"],
         "validation": rule.get("validation", {}) | brake | {"values": state.get("validations", [])},

@@ -75,8 +75,9 @@ def controller_state(controller: Controller) -> dict[str, Any]:
     return state | {"traits": _section(controller.schedule.traits, TRAITS), "actions": [*ACTIONS]}
 
 
-def controller_from(state: dict[str, Any]) -> Controller:
-    given, names = state["traits"], _names(TRAITS)
+def controller_from(state: dict[str, Any], **known: Any) -> Controller:
+    """`known` gives traits that an earlier format did not store."""
+    given, names = known | state["traits"], _names(TRAITS)
     traits = OptimizerTraits(**{names[key]: given[key] for key in names if key in given})
     blank = Schedule(state["schedule"]["kind"], traits, 0, 0, 0.0, 0.0)
     controller = Controller(blank, back_off=state["alarm"] is not None)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lrpilot.control.controller import Controller
 from lrpilot.control.features import Reading
 from lrpilot.control.formulations import FORMULATIONS
 from lrpilot.control.guards import Limits, Signals
@@ -30,6 +31,7 @@ from lrpilot.trainees.graph import side_by_side
 from lrpilot.trainees.plain import PlainTrainee
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
+from lrpilot.watch.describe import describe, with_first_weights
 
 Rows = dict[int, int]  # from a slot to its row among its trainees
 
@@ -113,7 +115,8 @@ class EpisodeBatch:
             for i, row in rows.items():
                 known[keys[i]] = _validated(Reading(), arrays, row)
         self._first_readings = known
-        for i in seeds:
+        for i, seed in seeds.items():
+            _describe_first_weights(self.episodes[i].controller, self.trainee_rows[i][0], seed)
             self.episodes[i].start(*known[keys[i]])
 
     def _take_trainee(
@@ -157,9 +160,7 @@ class EpisodeBatch:
         pilot = trainees.pilot
 
         def set_limits() -> None:
-            measures = any(
-                controller.alarm or controller.band for controller in controllers.values()
-            )
+            measures = any(each.alarm or each.band for each in controllers.values())
             limits = [
                 controllers[r].limits() if r in controllers else Limits()
                 for r in range(trainees.size)
@@ -167,13 +168,8 @@ class EpisodeBatch:
             trainees.limits = limits if measures else None
 
         def guard(signals: list[Signals]) -> dict[int, list[Controls]]:
-            running = [
-                row
-                for row, controller in controllers.items()
-                if controller.step < controller.schedule.end
-            ]
             plans = {}
-            for row in running:
+            for row in (row for row, each in controllers.items() if each.step < each.schedule.end):
                 controller, events = controllers[row], len(controllers[row].history)
                 blew_up = controller.update([signals[row]])
                 if pilot is not None:
@@ -274,6 +270,14 @@ def _make_trainees(
     return {i: (Trainee(task, seed, *settings, lanes[i]), 0) for i, seed in seeds.items()}
 
 
+def _describe_first_weights(controller: Controller, trainees: Trainees, seed: int) -> None:
+    """The task's traits are of another seed's weights. Pilot's decay depends on their size."""
+    if isinstance(trainees, PlainTrainee):
+        controller.retell(with_first_weights(controller.schedule.traits, trainees.optimizer))
+    elif trainees.pilot is not None:  # by the stock model, which the trainee may have rewritten
+        controller.retell(describe(trainees.task.optimizer_for(trainees.task.new_model(seed))))
+
+
 def _validated(reading: Reading, arrays: dict[str, np.ndarray], row: int) -> tuple[Reading, float]:
     extra = {key: arrays[key][row] for key in arrays if key in ("predictions", "output_weight")}
     reading = dataclasses.replace(reading, val_loss=float(arrays["val_loss"][row]), **extra)
@@ -288,8 +292,9 @@ def _finish_window(
     if unseen := controller.schedule.end - controller.step:
         losses, rest = (arrays[key][row, :unseen].tolist() for key in ("losses", "measures"))
         controller.update(list(map(signals_from, losses, rest)), unseen)
-    for step in episode.validation_steps:
-        controller.validation.observe(float(arrays["validations"][row, told.index(step)]))
+    episode.observe_validations(dict(zip(told, arrays["validations"][row].tolist(), strict=True)))
+    if (pilot := trainees.pilot) is not None:
+        controller.retell(controller.schedule.traits._replace(pretrained=pilot._run.trained))
     reading, objective = trainees.plan.reading(sample), None
     if episode.validates:
         reading, objective = _validated(reading, arrays, row)

@@ -57,6 +57,7 @@ class Episode(ABC):
         self.waiting = False  # for a gradient, before the next decision
         self.reward = self.total = self.train_loss = self.val_loss = self.objective = self.lr = 0.0
         self.val_losses: deque[float] = deque(maxlen=5)
+        self.validations: list[float] = []  # that the controller has yet to be told
         self.observation = np.zeros(0, dtype=np.float32)
 
     @property
@@ -86,6 +87,14 @@ class Episode(ABC):
         """After these steps of the window, the controller is told the validation loss."""
         steps = range(self.schedule.begin, min(self.schedule.end, self.schedule.total_steps - 1))
         return [i for i, step in enumerate(steps) if self.task.validates_after(step)]
+
+    def observe_validations(self, losses: dict[int, float]) -> None:
+        """By step of the window. Pilot decides within its step, before a validation can follow."""
+        self.validations += [losses[step] for step in self.validation_steps]
+        last = self.schedule.end - self.schedule.begin - 1
+        late = self.schedule.traits.is_pilot and last in self.validation_steps
+        while len(self.validations) > late:
+            self.controller.validation.observe(self.validations.pop(0))
 
     @property
     def info(self) -> dict[str, Any]:

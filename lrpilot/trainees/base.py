@@ -18,7 +18,7 @@ from lrpilot.tasks.randomness import PrivateRandomness
 from lrpilot.tasks.tensors import Evaluation
 from lrpilot.trainees.graph import GraphedStep
 from lrpilot.watch.groups import GroupWriter
-from lrpilot.watch.meter import SampledSteps, momentum_at, shorten_sgd
+from lrpilot.watch.meter import SampledSteps, shorten_sgd
 from lrpilot.watch.probe import Probe, SamplePlan
 from lrpilot.watch.signals import ClippingMeter
 
@@ -122,12 +122,10 @@ class Trainees(ABC):
             out[:, :2] = self.estimates.whole(products, self.plan.weights_per_sample)
         if self.exact is not None:
             out[:, : self.exact.shape[1]] = self.exact
-        units = [each.rate * (1 - self._momentum(each)) for each in controls]
+        own = self.task.traits.first_momentum
+        units = [each.rate * (1 - (each.momentum or own)) for each in controls]
         out[:, 0] /= torch.tensor(units, device="cpu").to(self.device, non_blocking=True)
         out[:, 2] = 1.0 if self.clipped is None else self.clipped[0] / self.clipped[1]
-
-    def _momentum(self, controls: Controls) -> float:
-        return momentum_at(controls, self.task.traits.first_momentum)
 
     def restart(self, row: int, seed: int) -> None:
         """`reset`, and forget the steps so far."""

@@ -13,7 +13,7 @@ from lrpilot.tasks.examples import example_losses
 from lrpilot.tasks.tensors import TensorTask
 from lrpilot.trainees.resident import ResidentTrainees
 from lrpilot.trainees.row_optimizer import RowOptimizer
-from lrpilot.watch.meter import momentum_at, sgd_share
+from lrpilot.watch.meter import sgd_share
 from lrpilot.watch.probe import plan_sample
 from lrpilot.watch.roles import roles_by_name
 
@@ -103,7 +103,7 @@ class Stack(ResidentTrainees):
     def _step(self, batch: Tensor, controls: Sequence[Controls]) -> Tensor:
         own = self.task.optimizer.momentum
         pairs = zip(controls, self.limits or [Limits()] * self.size, strict=True)
-        rows = [[*map(c.rate_of, ROLES), momentum_at(c, own), *limits] for c, limits in pairs]
+        rows = [[*map(c.rate_of, ROLES), c.momentum or own, *limits] for c, limits in pairs]
         return self._run(self._step_rows, batch, rows)
 
     def _step_rows(self, batch: Tensor, controls: Tensor) -> Tensor:

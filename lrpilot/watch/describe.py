@@ -34,21 +34,30 @@ def describe(
     # as in Schedule-Free, it is neither: it defines the weights that are evaluated.
     known = step.sums_momentum != step.adaptive and "train_mode" not in groups[0]
     steered = momentum and first and known and has_roles and len(set(momenta)) == 1
-    weights = [weight for weight in learning(groups) if not weight.is_meta]
-    pretrained = looks_trained(weights)
-    return OptimizerTraits(
+    traits = OptimizerTraits(
         rate=max(map(own_rate, groups)),
         adaptive=step.adaptive,
         momentum=first if steered else None,
         has_roles=has_roles,
         first_momentum=first,
-        gain_boost=_gain_boost(groups),
-        # AdamW's decay toward zero would erase pretrained weights.
-        decay_unit=1 / typical_size(weights) if decay and not pretrained else None,
+        decay_unit=1.0 if decay else None,
         plain_steps=step.plain_steps,
         is_sgd=step.is_sgd,
-        pretrained=pretrained,
     )
+    traits = with_first_weights(traits, optimizer)
+    return traits._replace(decay_unit=traits.decay_unit or None)
+
+
+def with_first_weights(old: OptimizerTraits, optimizer: Optimizer) -> OptimizerTraits:
+    """For the weights that a run starts from, which may not be those that `old` describes."""
+    if isinstance(optimizer, WhitenedAdamW):
+        return _describe_pilot(optimizer)
+    groups = innermost(optimizer).param_groups
+    weights = [weight for weight in learning(groups) if not weight.is_meta]
+    pretrained = looks_trained(weights)
+    # AdamW's decay toward zero would erase pretrained weights.
+    unit = old.decay_unit and (0.0 if pretrained else 1 / typical_size(weights))
+    return old._replace(gain_boost=_gain_boost(groups), decay_unit=unit, pretrained=pretrained)
 
 
 def _describe_pilot(optimizer: WhitenedAdamW) -> OptimizerTraits:

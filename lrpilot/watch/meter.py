@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lrpilot.control.guards import STEP_MEMORY, Limits
-from lrpilot.control.schedule import Controls
 from lrpilot.optim.shards import local_part, total_norm
 
 
@@ -66,7 +65,3 @@ class SampledSteps:
             self._counts = torch.tensor(weights_per_sample, dtype=torch.float32, device="cpu")
             self._counts = self._counts.to(products.device, non_blocking=True)
         return (products[..., : len(self._counts)] * self._counts).sum(-1)
-
-
-def momentum_at(controls: Controls, own: float) -> float:
-    return own if controls.momentum is None else controls.momentum

@@ -40,9 +40,10 @@ def row_of(loss: Tensor | None, step: Tensor | None, clipping: Tensor | None) ->
     row = torch.zeros(7, dtype=torch.float32, device=device)
     if loss is not None:
         row[:1].copy_(loss, non_blocking=not row.is_cpu)
-        row[1] = 1
+        row[1:2].fill_(1)  # `row[1] = 1` would wait for a GPU
     if step is not None:
-        row[2:4], row[4] = step, 1
+        row[2:4].copy_(step)
+        row[4:5].fill_(1)
     if clipping is not None:
         row[5:].copy_(clipping, non_blocking=not row.is_cpu)
     return row
