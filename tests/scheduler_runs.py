@@ -44,20 +44,18 @@ class SelfSteering(torch.optim.Adam):
 
 
 class Stumbling(torch.optim.Adam):
-    """`wrong_rates` maps a step, counted from 0, to the rate that it takes whatever it was told."""
+    """`wrong_rates` maps a step, counted from 0, to the rate that the output layer takes in it."""
 
     def __init__(self, groups, lr=1e-3, wrong_rates=None):
         super().__init__(groups, lr)
         self.wrong_rates, self.taken = wrong_rates or {}, 0
 
     def step(self, closure=None):
-        told = [group["lr"] for group in self.param_groups]
-        for group in self.param_groups:
-            group["lr"] = self.wrong_rates.get(self.taken, group["lr"])
+        group = next(g for g in self.param_groups if g.get("role", "output") == "output")
+        told = group["lr"]
+        group["lr"] = self.wrong_rates.get(self.taken, told)
         super().step(closure)
-        for group, rate in zip(self.param_groups, told, strict=True):
-            group["lr"] = rate
-        self.taken += 1
+        group["lr"], self.taken = told, self.taken + 1
 
 
 def assert_replays(run):

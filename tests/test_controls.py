@@ -113,7 +113,7 @@ def test_lanes_are_all_launched_before_any_is_waited_for(monkeypatch):
     ("options", "backs_off"), [({}, False), ({"back_off": True}, True), ({"controls": "all"}, True)]
 )
 def test_the_back_off_acts_within_a_window(options, backs_off):
-    task = changed(optimizer=lambda groups: Stumbling(groups, wrong_rates={11: 2.0}))
+    task = changed(optimizer=lambda groups: Stumbling(groups, wrong_rates={11: 5.0}))
     env = make(task=task, max_steps=1, initial_lr=1e-3, **options)
     env.reset(seed=0)
     env.step(np.zeros(env.action_space.shape))

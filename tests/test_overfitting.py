@@ -69,7 +69,7 @@ def test_a_clear_rise_of_the_training_loss_lifts_the_ceiling():
 @functools.cache
 def clothes():
     splits = load_splits("fashion-mini")
-    parts = (splits.train.x[:400], splits.train.y[:400]), (splits.val.x, splits.val.y)
+    parts = (splits.train.x[:200], splits.train.y[:200]), (splits.val.x, splits.val.y)
     return [(F.avg_pool2d(torch.tensor(x) / 255, 2), torch.tensor(y).long()) for x, y in parts]
 
 
@@ -93,11 +93,11 @@ def on_little_data(seed, rate=None, **options):
     return F.cross_entropy(model(val_x), val_y).item()
 
 
-def test_with_a_validation_loss_fifty_passes_end_near_the_sweep():
+def test_with_a_validation_loss_a_hundred_passes_end_near_the_sweep():
     def mean(**how):
         return statistics.fmean(on_little_data(seed, **how) for seed in range(2))
 
-    best = swept("fifty passes", (1e-3, 3e-3, 1e-2), lambda rate: mean(rate=rate))
+    best = swept("a hundred passes", (3e-4, 1e-3, 3e-3, 1e-2), lambda rate: mean(rate=rate))
     assert mean() < 1.03 * best < mean(back_off=False)
 
 

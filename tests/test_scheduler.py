@@ -193,12 +193,13 @@ def test_skipped_steps_and_infinite_losses_corrupt_nothing(fused):
 def test_backing_off_when_the_loss_blows_up():
     loops = [Loop(), Loop()]
     for loop, back_off in zip(loops, (True, False), strict=True):
-        loop.optimizer = Stumbling(loop.model.parameters(), wrong_rates={142: 1.0})
+        loop.optimizer = Stumbling(loop.model.parameters(), wrong_rates={142: 0.5})
         loop.scheduler = PilotLR(loop.optimizer, 2000, back_off=back_off)
         loop.run(146)
     steps = [[e["step"] for e in x.scheduler.history if e["reason"] == "back-off"] for x in loops]
     assert steps == [[145], []]
-    assert loops[0].rates[-1][0] <= loops[1].rates[-1][0] / 4
+    assert loops[0].rates[:145] == loops[1].rates[:145]
+    assert loops[0].rates[145][0] <= 1.0001 * loops[1].rates[145][0] / 4
     replayed = controls_of(loops[0].run(40).scheduler.state_dict())
     assert [[controls.rate] for controls in replayed] == loops[0].rates
 

@@ -284,7 +284,7 @@ def test_each_way_to_run_away_gets_one_warning():
     with warns_once("lower bound"):
         Weighted(lambda step: 1e10, **level_only).run(60)
     with warns_once("backed off repeatedly"):
-        Run(partial(Stumbling, wrong_rates={15: 1.0, 30: 10.0, 45: 100.0})).run(60)
+        Run(partial(Stumbling, wrong_rates={15: 10.0, 30: 1e3, 45: 1e5})).run(60)
 
     def put_back(run, loss):
         run.model.load_state_dict(kept)
