@@ -314,7 +314,9 @@ def piloted(device, dtype=None, state=None, on_step=lambda step, work: work()):
         scaler.scale(loss).backward()
         on_step(step, lambda loss=loss: scaler.step(optimizer, loss=loss))
         scaler.update()
-    return through_a_file([model.state_dict(), optimizer.state_dict()]), optimizer, loss.item()
+    x, y = (torch.cat(part).to(device) for part in zip(*map(batch, range(60, 80)), strict=True))
+    held_out = (model(x) - y).square().mean().item()
+    return through_a_file([model.state_dict(), optimizer.state_dict()]), optimizer, held_out
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])

@@ -18,7 +18,8 @@ from lrpilot.control.schedule import warmup_and_decay
 from lrpilot.control.stored import controls_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pilot")
-# `python -m benchmarks.small_runs --first 0 --runs 16 --sweeps FILE` makes it again.
+# `python -m benchmarks.small_runs --first 0 --runs 16 --sweeps FILE` makes it again,
+# once for each --contender.
 SWEEPS = ROOT / "tests/files/small-sweeps.json"
 
 
@@ -106,10 +107,12 @@ def test_a_level_that_is_far_too_low_for_its_targets_leaps(contender):
 
 
 @pytest.mark.parametrize(
-("contender", "optimizer"), [("PilotLR", "adam"), ("PilotLR", "sgd"), ("Pilot", "adam")]
+    ("contender", "optimizer"), [("PilotLR", "adam"), ("PilotLR", "sgd"), ("Pilot", "adam")]
 )
 @pytest.mark.parametrize(("steps", "planned"), [(50, 50_000), (600, 60_000)])
-def test_a_run_that_stops_early_is_no_worse_than_with_no_scheduler(contender, optimizer, steps, planned):
+def test_a_run_that_stops_early_is_no_worse_than_with_no_scheduler(
+    contender, optimizer, steps, planned
+):
     problem = Problem(1, optimizer, steps=steps, planned=planned)
     plain = small_runs.at_rate(problem, 1e-3) / Trial(problem).constant_score()
     assert trained(contender=contender, **dataclasses.asdict(problem))[0] < 1.2 * plain

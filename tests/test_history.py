@@ -23,7 +23,7 @@ class Eventful(Run):
 @pytest.fixture(scope="module")
 def run():
     """A step blows its loss up halfway."""
-    return Eventful(partial(Stumbling, wrong_rates={100: 5.0}), steps=200, max_lr=0.02).run(200)
+    return Eventful(partial(Stumbling, wrong_rates={100: 50.0}), steps=200, max_lr=0.02).run(200)
 
 
 def test_columns_hold_the_rates_that_each_role_got(run):

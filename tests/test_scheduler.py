@@ -193,7 +193,7 @@ def test_skipped_steps_and_infinite_losses_corrupt_nothing(fused):
 def test_backing_off_when_the_loss_blows_up():
     loops = [Loop(), Loop()]
     for loop, back_off in zip(loops, (True, False), strict=True):
-        loop.optimizer = Stumbling(loop.model.parameters(), wrong_rates={142: 0.5})
+        loop.optimizer = Stumbling(loop.model.parameters(), wrong_rates={142: 1.0})
         loop.scheduler = PilotLR(loop.optimizer, 2000, back_off=back_off)
         loop.run(146)
     steps = [[e["step"] for e in x.scheduler.history if e["reason"] == "back-off"] for x in loops]

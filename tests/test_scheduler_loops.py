@@ -15,8 +15,8 @@ from torch.optim import SGD, lr_scheduler
 
 from lrpilot import checkpoint
 from lrpilot.commands.export import _read_state
-from lrpilot.control.controls import ACTIONS
 from lrpilot.control.controller import Controller
+from lrpilot.control.controls import ACTIONS
 from lrpilot.control.formulations import FORMULATIONS
 from lrpilot.envs import DISCRETE
 from lrpilot.errors import UserError
@@ -244,7 +244,9 @@ def test_no_rule_climbs_on_a_worsening_or_undefined_validation_loss(env_id, cont
         steering.validation.observe(latest)
         steering.act(up)
         last = steering.schedule.end - 1
-        assert (steering.schedule.controls(last).rate / steering.schedule.shape(last) > 1.001e-3) == climbs
+        assert (
+            steering.schedule.controls(last).rate / steering.schedule.shape(last) > 1.001e-3
+        ) == climbs
 
 
 class Weighted(Run):

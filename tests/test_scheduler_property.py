@@ -88,5 +88,7 @@ def test_any_run(
     assert broken.run(STEPS - broken.taken).rates == unbroken.rates
     assert broken.scheduler.history == unbroken.scheduler.history
     assert np.min(unbroken.rates) > 0
-    highest = LEVEL_BOUNDS[1] * math.exp(CONTROLS["input"].span * steers_all) / min(1.0, abs(scale) / 100)
+    highest = (
+        LEVEL_BOUNDS[1] * math.exp(CONTROLS["input"].span * steers_all) / min(1.0, abs(scale) / 100)
+    )
     assert np.max(unbroken.rates) <= (max_lr or highest)

@@ -118,5 +118,7 @@ def test_one_run_is_within_a_tenth_of_the_sweep(name):
     def mean(**how):
         return statistics.fmean(final_loss(recipe, kind, seed, **how) for seed in range(2))
 
-    best = swept(name, [round(middle * factor, 6) for factor in (0.3, 1, 3)], lambda rate: mean(rate=rate))
+    best = swept(
+        name, [round(middle * factor, 6) for factor in (0.3, 1, 3)], lambda rate: mean(rate=rate)
+    )
     assert max(mean(), mean(roles=True)) < 1.1 * best
