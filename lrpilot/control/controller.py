@@ -253,11 +253,12 @@ class Controller:
         return min(1.0, self.memorised) * (1 - 1 / max(1, steps))
 
     def _decay_share(self) -> float:
-        """AdamW's decay caps the weights at one over it, so it leaves them room to double."""
+        """AdamW's decay moves no weight by more than half of a typical step, as Pilot's does."""
         decay, largest = self.schedule.full_decay, self.band and self.band.largest_weight
         if self.schedule.traits.is_pilot or not (decay and largest):
             return self._overfitting()
-        return min(self._overfitting(), 0.5 / largest / decay)
+        step = self.observer.weights.step_per_rate or 0.0
+        return min(self._overfitting(), 0.5 * step / largest / decay)
 
     def retell(self, traits: OptimizerTraits) -> None:
         """The optimizer or its first weights have turned out to be other than they seemed."""
