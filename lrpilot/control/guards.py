@@ -22,7 +22,7 @@ SLACK = 1.5  # between decisions the level may be this far too high
 _MOST_DROP, _MOST_PRETRAINED_DROP = 5.0, 0.8
 _LEAST_DROP = 7.0  # over the root of the run's length
 _FIRST_DROP = 5e-5  # of SGD after its probe
-_STABLE_DROP = 1.0  # of SGD, before the division by 1 - momentum. At 4 it diverges
+_STABLE_DROP = 1.0  # before the division by 1 - momentum. At 4, SGD diverges
 _MOST_IN_ONE_STEP = 2.0  # times the highest drop
 _DOWNHILL, _UPHILL = -0.3, 0.6  # see `Band.direction`
 _PACE, _SHORT_RUN, _WIDEST = 0.2, 80, 30.0  # see `Band.widening`
@@ -128,8 +128,11 @@ class Band:
         return max(self.highest_loss - self.loss, self.gained, _DEVIATIONS * self.deviation)
 
     def _most_drop(self, traits: OptimizerTraits, momentum: float) -> float:
-        most = self.widening * (_MOST_PRETRAINED_DROP if traits.pretrained else _MOST_DROP)
-        return most if traits.adaptive else min(most, _STABLE_DROP / (1 - momentum))
+        most = _MOST_PRETRAINED_DROP if traits.pretrained else _MOST_DROP
+        stable = _STABLE_DROP / (1 - momentum)
+        if traits.adaptive:  # it recovers from an unstable step, so its band may widen past that
+            return self.widening * min(most, 2 * stable)
+        return min(self.widening * most, stable)
 
     def _level_for(self, drop: float) -> float:
         return drop * self.loss_scale / self.drop if self.drop and self.loss_scale else math.inf
