@@ -208,10 +208,9 @@ class PilotLR(Steering, LRScheduler):
                 "momentum=False keeps it."
             )
         rest += " It sets the weight decay too." * (traits.decay_unit is not None)
-        what = (
-            f"{type(algorithm_of(self.optimizer)).__name__} {history.length_of(self._controller)}"
-        )
-        return f"PilotLR takes over {what}: {rates}, the warm-up and the decay. {own} {rest}"
+        name = type(algorithm_of(self.optimizer)).__name__
+        what = f"{name} {history.length_of(self._controller)}: {rates}, the warm-up and the decay"
+        return f"PilotLR takes over {what}. {own} {rest}"
 
     def _own_state(self) -> dict[str, Any]:
         return self._sensor.state() | self._writer.state()

@@ -279,9 +279,8 @@ class Controller:
         finite, now = [loss for loss in self.losses if math.isfinite(loss)], self.controls()
         entry = {"step": self.step, "reason": reason, "action": None, "level": self.schedule.level}
         entry |= {"lr": now.rate, "loss": sum(finite) / len(finite) if finite else None}
-        details["factors"] = (
-            None if now.factors == EVEN else dict(zip(ROLES, now.factors, strict=True))
-        )
+        if now.factors != EVEN:
+            details["factors"] = dict(zip(ROLES, now.factors, strict=True))
         details |= {"momentum": now.momentum, "weight_decay": now.weight_decay}
         self.history.append(entry | {key: v for key, v in details.items() if v is not None})
 

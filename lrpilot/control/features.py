@@ -304,10 +304,8 @@ class Observer:
 def _of_plan(schedule: Schedule) -> Features:
     traits, window, steps = schedule.traits, schedule.end - schedule.begin, schedule.planned_steps
     progress, decision_share = schedule.progress, schedule.decision / schedule.decisions
-    tilt, passes = (
-        2 * progress - 1,
-        min(steps / (schedule.steps_per_epoch or math.inf), _MOST_PASSES),
-    )
+    tilt = 2 * progress - 1
+    passes = min(steps / (schedule.steps_per_epoch or math.inf), _MOST_PASSES)
     if schedule.starts_quickly:  # a pair that a short run also meets
         progress = max(
             progress, min((schedule.end - schedule.waited) / QUICK_STEPS, QUICK_PROGRESS)

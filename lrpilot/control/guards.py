@@ -155,11 +155,10 @@ class Band:
         return level * max(1.0, _MOST_UPDATE_RATIO / update_ratio) if bounds else math.inf
 
     def limits(self, traits: OptimizerTraits, momentum: float) -> Limits:
-        drop = (
-            _MOST_IN_ONE_STEP * self._most_drop(traits, momentum) * self.loss_scale / self.clipping
-        )
+        most = _MOST_IN_ONE_STEP * self._most_drop(traits, momentum)
+        drop = most * self.loss_scale / self.clipping
         length = _MOST_UPDATE_RATIO * self.weight_norm
-        return Limits(*((1 - momentum) * most or math.inf for most in (drop, length)))
+        return Limits(*((1 - momentum) * each or math.inf for each in (drop, length)))
 
     def first_level(self, reading: Reading) -> float:
         """Of SGD, from the gradient of its probe."""

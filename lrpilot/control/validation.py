@@ -9,10 +9,7 @@ from dataclasses import dataclass, field
 VALIDATIONS = 4  # the latest is compared with the mean of the others
 BRAKE, MOST_BRAKES = 7.0, 2  # overfitting divides the level by the first, so many times at most
 _STEPS = 12  # the fewest whose mean stands for the training loss
-_LEAST_FIT, _ERRORS = (
-    0.1,
-    2.5,
-)  # a change of its log must exceed both; the second in standard errors
+_LEAST_FIT, _ERRORS = 0.1, 2.5  # a change of its log must exceed 0.1, and 2.5 standard errors
 _OVERFITS, _RECOVERS = 0.1, 0.5  # the shares of its fall that the validation loss follows
 _LEAST_GAIN = 0.03
 _LEAST_RISE = 0.3

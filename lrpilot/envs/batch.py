@@ -157,14 +157,11 @@ class EpisodeBatch:
 
     def _train(self, trainees: Trainees, rows: Rows) -> dict[str, Tensor]:
         controllers = {row: self.episodes[i].controller for i, row in rows.items()}
-        pilot = trainees.pilot
+        pilot, by_row = trainees.pilot, list(map(controllers.get, range(trainees.size)))
 
         def set_limits() -> None:
             measures = any(each.alarm or each.band for each in controllers.values())
-            limits = [
-                controllers[r].limits() if r in controllers else Limits()
-                for r in range(trainees.size)
-            ]
+            limits = [Limits() if each is None else each.limits() for each in by_row]
             trainees.limits = limits if measures else None
 
         def guard(signals: list[Signals]) -> dict[int, list[Controls]]:
@@ -183,9 +180,7 @@ class EpisodeBatch:
         # A GPU is not held up for the guard: there a back-off comes at the window's end.
         guarded = not trainees.on_cuda and trainees.limits is not None
         guarded |= pilot is not None
-        plans = [
-            controllers[row].plan() if row in controllers else [] for row in range(trainees.size)
-        ]
+        plans = [[] if each is None else each.plan() for each in by_row]
         window = trainees.train(plans, guard if guarded else None, self._validation_steps(rows))
         return vars(window) | self._score_window(trainees, [self.episodes[i] for i in rows])
 
@@ -260,11 +255,8 @@ def _make_trainees(
     if len(seeds) > 1 and (suits if options.stack is None else options.stack) and not is_pilot:
         stack = Stack(task, list(seeds.values()), graph=options.fast)
         return {i: (stack, row) for row, i in enumerate(seeds)}
-    settings = (
-        options.fast,
-        _precision(task, options),
-        options.controls == "level" and not is_pilot,
-    )
+    level_only = options.controls == "level" and not is_pilot
+    settings = (options.fast, _precision(task, options), level_only)
     # Graphs that run at once would race for the GPU's one random generator.
     lanes = {i: 0 if task.draws_randomness else i for i in seeds}
     return {i: (Trainee(task, seed, *settings, lanes[i]), 0) for i, seed in seeds.items()}

@@ -23,10 +23,8 @@ WORST_LOSS = 100.0
 
 def env_spaces(env_id: str, options: EnvOptions) -> tuple[spaces.Box, spaces.Space]:
     form = FORMULATIONS[env_id, options.controls]
-    most, count = (
-        options.action_range or form.action_range,
-        len(ACTIONS) if form.kind == "all" else 1,
-    )
+    most = options.action_range or form.action_range
+    count = len(ACTIONS) if form.kind == "all" else 1
     actions: dict[str, spaces.Space] = {
         "exponent": spaces.Box(-1.0, 1.0, (count,)),
         "factor": spaces.Box(1 / most, most, (count,)),

@@ -45,9 +45,7 @@ def _draw_rates(
 def _draw_losses(panel: Any, events: list[dict[str, Any]], validated: list[list[float]]) -> None:
     shown, training = [], [[row["step"], row["loss"]] for row in events]
     for label, pairs in (("training", training), ("validation", validated)):
-        if points := [
-            (step, loss) for step, loss in pairs if math.isfinite(loss or 0) and loss is not None
-        ]:
+        if points := [pair for pair in pairs if pair[1] is not None and math.isfinite(pair[1])]:
             panel.plot(*zip(*points, strict=True), ".-", label=label)
             shown += [loss for _, loss in points]
     if shown and 0 < 10 * min(shown) < max(shown):
