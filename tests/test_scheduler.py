@@ -199,7 +199,9 @@ def test_backing_off_when_the_loss_blows_up():
     steps = [[e["step"] for e in x.scheduler.history if e["reason"] == "back-off"] for x in loops]
     assert steps == [[145], []]
     assert loops[0].rates[:145] == loops[1].rates[:145]
-    assert loops[0].rates[145][0] <= 1.0001 * loops[1].rates[145][0] / 4
+    *_, before, cut = (entry["level"] for entry in loops[0].scheduler.history)
+    assert cut <= before / 4
+    assert loops[0].rates[145] < loops[1].rates[145]  # which the band alone has lowered
     replayed = controls_of(loops[0].run(40).scheduler.state_dict())
     assert [[controls.rate] for controls in replayed] == loops[0].rates
 
