@@ -112,7 +112,7 @@ class Steering:
             yield misuse.WAITING
         if not decided:
             return
-        if not any(entry["loss"] for entry in controller.history):
+        if all(entry["loss"] is None for entry in controller.history):
             yield misuse.NO_LOSS
         if (motion := controller.observer.motion).seen is not None:
             self._still = 0 if motion.previous_move[motion.seen].any() else self._still + 1
@@ -243,7 +243,8 @@ class Steering:
         Returns whether one does.
         """
         state = stored.check_state(state)
-        self._controller = controller = stored.controller_from(state["controller"])
+        own = {"first_momentum": self._controller.schedule.traits.first_momentum}  # since format 5
+        self._controller = controller = stored.controller_from(state["controller"], **own)
         controller.actor = checkpoints.build_actor(state["actor"], state["weights"])
         controller.memory = (state["memory"][0].cpu(), state["memory"][1].cpu())
         self._signals.load(state)
