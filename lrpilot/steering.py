@@ -112,7 +112,7 @@ class Steering:
             yield misuse.WAITING
         if not decided:
             return
-        if all(entry["loss"] is None for entry in controller.history):
+        if not controller.not_finite and all(entry["loss"] is None for entry in controller.history):
             yield misuse.NO_LOSS
         if (motion := controller.observer.motion).seen is not None:
             self._still = 0 if motion.previous_move[motion.seen].any() else self._still + 1

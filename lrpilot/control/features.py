@@ -30,6 +30,8 @@ class Reading:
     network: Sequence[float] = (0.0,) * len(NETWORK_FEATURES)
     roles: Sequence[str | None] = ()  # of the sample's rows
     has_gradient: bool = True  # whether any weight of any rank had one, sampled or not
+    clipping: float = 1.0  # the loss's own gradient over the sample's
+    least_loss_scale: float = 0.0  # where the loss's own size says nothing: see `Band.loss_scale`
     # For a direct controller:
     val_loss: Any = None
     predictions: Any = None  # [examples, classes]
@@ -281,7 +283,8 @@ class Observer:
         boosts = np.array([controls._replace(rate=boost).rate_of(role) for role in reading.roles])
         of_matrices = boosts[: len(reading.matrices[0])]
         found = dict(zip(NETWORK_FEATURES, reading.network, strict=True))
-        found |= self.motion.update(reading, schedule, self.loss.scale, of_matrices)
+        loss_scale = max(self.loss.scale, reading.least_loss_scale) / reading.clipping
+        found |= self.motion.update(reading, schedule, loss_scale, of_matrices)
         if traits.has_roles:
             found |= self.by_role.update(reading, boosts)
         return found | self.weights.update(reading, schedule, self.motion, rate * of_matrices)

@@ -57,6 +57,11 @@ def _in_sections(state: Stored) -> Stored:
     schedule = rule | plan | {"quick_start": plan.get("prompt", False)}
     if rule["kind"] == "direct":
         schedule["previous_level"] = rule["level"]
+    if rule.get("decay_unit"):  # the weight decay holds until the next decision
+        steps, length = rule.get("steps_per_epoch"), rule["total_steps"] - plan.get("waited", 0)
+        passes = min(length / (steps or math.inf), 200)
+        usual = max(1.2 * max(0.0, 1 - 1 / max(passes, 1.0)) / max(steps or 0, 10), 1e-3)
+        schedule["decay_share"] = usual * max(steps or length / 20, 10) / 1.2
     controller = {
         "run": state,
         "schedule": schedule,

@@ -26,6 +26,8 @@ _STABLE_DROP = 1.0  # before the division by 1 - momentum. At 4, SGD diverges
 _MOST_IN_ONE_STEP = 2.0  # times the highest drop
 _DOWNHILL, _UPHILL = -0.3, 0.6  # see `Band.direction`
 _PACE, _SHORT_RUN, _WIDEST = 0.2, 80, 30.0  # see `Band.widening`
+_NARROWEST, _CLEAR_GAIN = 0.02, 0.25
+OWN = 1
 _LEAP = 10.0  # the most that a decision is raised by
 _MOST_UPDATE_RATIO = 0.5  # a step over its weights
 _SAFE_UPDATE_RATIO = 1e-4  # steps this short are never too long, whatever the loss's value
@@ -94,7 +96,9 @@ class Band:
         # A long run has no need to hurry, and so does not take a few lucky batches for proof.
         change = _PACE * (_UPHILL - self.direction)
         change *= min(1.0, _SHORT_RUN / total_steps) ** 2 if change > 0 else 1.0
-        self.widening = min(max(1.0, self.widening * math.exp(change)), _WIDEST)
+        gain = (self.highest_loss - self.loss) / (self.loss_scale or math.inf) if loss is not None else 1.0
+        narrowest = min(1.0, max(_NARROWEST, (gain / _CLEAR_GAIN) ** 2))
+        self.widening = min(max(narrowest, self.widening * math.exp(change)), _WIDEST)
 
     def read(self, reading: Reading, start: np.ndarray | None) -> None:
         """At a decision. `start` is the first sample of the weights."""
@@ -112,14 +116,17 @@ class Band:
         return self.slope / self.slope_size if self.slope_size else 0.0
 
     @property
+    def zero_is_least(self) -> bool:
+        return not self.negative and self.gained < 2 * self.highest_loss
+
+    @property
     def loss_scale(self) -> float:
         """How much loss there is to remove. It is 0 until something is known of that.
 
         That is the loss itself, as long as zero may be its minimum. A loss that has been negative,
         or that has fallen further than it was high, is judged by how much it has changed.
         """
-        zero_is_least = not self.negative and self.gained < 2 * self.highest_loss
-        scale = self.loss if zero_is_least else self._change
+        scale = self.loss if self.zero_is_least else self._change
         return max(scale, _SAFE_UPDATE_RATIO * self.sensitivity)
 
     @property

@@ -133,7 +133,7 @@ class ClippingMeter:
         self.optimizer, self.weight = optimizer, Tensor()
         self.unclipped: Tensor | None = None
         self.backward_passes = 0  # since the last step
-        self._counts = (1, 1)  # of the last two steps
+        self._counts: list[int] = []  # of the last two steps
         self._in_graph = False
         self._unhook: Any = tuple
         self._watch()
@@ -171,7 +171,7 @@ class ClippingMeter:
     @property
     def accumulation(self) -> int:
         """Backward passes in a step. One that `GradScaler` skipped adds its own to the next."""
-        return min(self._counts)
+        return min(self._counts, default=1)
 
     def take(self) -> Tensor | None:
         """Within `step`: two numbers whose ratio, once each is summed over ranks, is the factor.
@@ -180,7 +180,7 @@ class ClippingMeter:
         """
         before, after = self.unclipped, self.weight.grad
         self.unclipped = before if self._in_graph else None
-        self._counts, self.backward_passes = (self._counts[1], self.backward_passes or 1), 0
+        self._counts, self.backward_passes = [*self._counts[-1:], self.backward_passes or 1], 0
         if before is None or after is None:
             self._watch()
             return None
