@@ -1,7 +1,7 @@
 """Draws the README's two pictures into docs/pictures.
 
-    python scripts/draw_pictures.py sweep           # about two minutes
-    python scripts/draw_pictures.py a3c [METRICS]   # trains for six minutes, unless given a run's file
+python scripts/draw_pictures.py sweep           # about two minutes
+python scripts/draw_pictures.py a3c [METRICS]   # trains for six minutes, unless given a run's file
 """
 
 import argparse
@@ -56,12 +56,19 @@ def sweep():
 def a3c(metrics):
     if metrics is None:
         folder = Path(tempfile.mkdtemp())
-        subprocess.run([sys.executable, ROOT / "main.py", *TRAINING.split()], cwd=folder, check=True)
+        subprocess.run(
+            [sys.executable, ROOT / "main.py", *TRAINING.split()], cwd=folder, check=True
+        )
         metrics = next(folder.glob("logs/*_metrics.jsonl"))
     records = [record for record in read_records(metrics) if record.get("val_loss")]
     figure, (panel,) = new_figure(1, 7, 3.6)
     for kind, style in {
-        "episode": {"ls": "", "marker": ".", "color": PALETTE[4], "label": "a worker's, with noise"},
+        "episode": {
+            "ls": "",
+            "marker": ".",
+            "color": PALETTE[4],
+            "label": "a worker's, with noise",
+        },
         "test": {"marker": "o", "color": ACCENT, "label": "the test process's, on fixed seeds"},
     }.items():
         points = [(r["episodes"], r["val_loss"]) for r in records if r["kind"] == kind]

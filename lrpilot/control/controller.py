@@ -167,8 +167,7 @@ class Controller:
         if self.band and reading.sample is not None:
             self.band.read(reading, self.observer.motion.start)
             reading.clipping = self.band.clipping
-            from lrpilot.control import guards
-            reading.least_loss_scale = 0.0 if self.band.zero_is_least or not guards.OWN else self.band.loss_scale
+            reading.least_loss_scale = 0.0 if self.band.zero_is_least else self.band.loss_scale
         return self.observer.observe(schedule, losses, reading, self.validation)
 
     def act(self, action: Any, agree: Agree = _alone, noise: float = 0.0) -> None:

@@ -26,8 +26,7 @@ _STABLE_DROP = 1.0  # before the division by 1 - momentum. At 4, SGD diverges
 _MOST_IN_ONE_STEP = 2.0  # times the highest drop
 _DOWNHILL, _UPHILL = -0.3, 0.6  # see `Band.direction`
 _PACE, _SHORT_RUN, _WIDEST = 0.2, 80, 30.0  # see `Band.widening`
-_NARROWEST, _CLEAR_GAIN = 0.02, 0.25
-OWN = 1
+_NARROWEST, _CLEAR_GAIN, _FIRST_STEPS = 0.02, 0.1, 10  # see `Band._narrowest`
 _LEAP = 10.0  # the most that a decision is raised by
 _MOST_UPDATE_RATIO = 0.5  # a step over its weights
 _SAFE_UPDATE_RATIO = 1e-4  # steps this short are never too long, whatever the loss's value
@@ -69,6 +68,7 @@ class Band:
     highest_loss: float = -math.inf  # of `loss`
     fallen: float = 0.0  # the whole run's fall of the loss, as the slopes show it
     gained: float = 0.0  # the most that it has been
+    first_loss: float = 0.0  # `loss`, after the first few steps
     negative: bool = False  # whether a loss has been
     sensitivity: float = 0.0  # the sum of |gradient * weight|, at the last decision
     weight_norm: float = 0.0  # likewise; 0 where it does not bound the step
@@ -96,9 +96,17 @@ class Band:
         # A long run has no need to hurry, and so does not take a few lucky batches for proof.
         change = _PACE * (_UPHILL - self.direction)
         change *= min(1.0, _SHORT_RUN / total_steps) ** 2 if change > 0 else 1.0
-        gain = (self.highest_loss - self.loss) / (self.loss_scale or math.inf) if loss is not None else 1.0
-        narrowest = min(1.0, max(_NARROWEST, (gain / _CLEAR_GAIN) ** 2))
-        self.widening = min(max(narrowest, self.widening * math.exp(change)), _WIDEST)
+        self.first_loss = self.loss if self.steps <= _FIRST_STEPS else self.first_loss
+        self.widening = min(max(self._narrowest, self.widening * math.exp(change)), _WIDEST)
+
+    @property
+    def _narrowest(self) -> float:
+        """Steps that lead uphill are worth their noise only in a run that has gained something."""
+        if not (self.zero_is_least and self.loss):
+            return 1.0
+        # The highest loss may be that of a new job, or mere noise.
+        gain = max(self.first_loss, self.highest_loss - self.loss / 2) / self.loss - 1
+        return min(1.0, max(_NARROWEST, (max(0.0, gain) / _CLEAR_GAIN) ** 2))
 
     def read(self, reading: Reading, start: np.ndarray | None) -> None:
         """At a decision. `start` is the first sample of the weights."""
@@ -126,13 +134,9 @@ class Band:
         That is the loss itself, as long as zero may be its minimum. A loss that has been negative,
         or that has fallen further than it was high, is judged by how much it has changed.
         """
-        scale = self.loss if self.zero_is_least else self._change
+        change = max(self.highest_loss - self.loss, self.gained, _DEVIATIONS * self.deviation)
+        scale = self.loss if self.zero_is_least else change
         return max(scale, _SAFE_UPDATE_RATIO * self.sensitivity)
-
-    @property
-    def _change(self) -> float:
-        """A size of the loss that a constant within it does not affect."""
-        return max(self.highest_loss - self.loss, self.gained, _DEVIATIONS * self.deviation)
 
     def _most_drop(self, traits: OptimizerTraits, momentum: float) -> float:
         most = _MOST_PRETRAINED_DROP if traits.pretrained else _MOST_DROP
@@ -153,7 +157,7 @@ class Band:
             return _LEAP**2 * level
         if self.direction > _DOWNHILL:
             return 0.0
-        drop = _LEAST_DROP / math.sqrt(steps) * min(1.0, self._change / (self.loss_scale or 1.0))
+        drop = _LEAST_DROP / math.sqrt(steps)
         return -self.direction * min(self._level_for(drop), _LEAP * level)
 
     def bounded_level(self, level: float, update_ratio: float) -> float:

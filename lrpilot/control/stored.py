@@ -32,7 +32,7 @@ LAYOUT = {
     "band": (
         "band",
         """probing steps loss deviation drop clipping slope slope_size widening highest_loss fallen
-        gained negative sensitivity weight_norm largest_weight moves""",
+        first_loss gained negative sensitivity weight_norm largest_weight moves""",
     ),
     "alarm": ("alarm", "first mean deviation streak"),
     "validation": (
