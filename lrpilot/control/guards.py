@@ -21,6 +21,7 @@ SLACK = 1.5  # between decisions the level may be this far too high
 # Drops at the schedule's peak. Pretrained weights have something to lose.
 _MOST_DROP, _MOST_PRETRAINED_DROP = 5.0, 0.8
 _LEAST_DROP = 7.0  # over the root of the run's length
+_SHORTEST = 200  # steps. In a shorter run that rule would leave the controller no room
 _FIRST_DROP = 5e-5  # of SGD after its probe
 _STABLE_DROP = 1.0  # before the division by 1 - momentum. At 4, SGD diverges
 _MOST_IN_ONE_STEP = 2.0  # times the highest drop
@@ -157,7 +158,7 @@ class Band:
             return _LEAP**2 * level
         if self.direction > _DOWNHILL:
             return 0.0
-        drop = _LEAST_DROP / math.sqrt(steps)
+        drop = _LEAST_DROP / math.sqrt(max(steps, _SHORTEST))
         return -self.direction * min(self._level_for(drop), _LEAP * level)
 
     def bounded_level(self, level: float, update_ratio: float) -> float:

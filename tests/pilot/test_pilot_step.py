@@ -141,7 +141,7 @@ def test_the_scheduler_sets_adamws_decay_if_it_is_asked_to():
     once, twice, often = (
         decay(network(), steps_per_epoch=n, weight_decay=True) for n in (100, 50, 5)
     )
-    assert often["input"] > 3 * twice["input"] > once["input"] == 0
+    assert often["input"] > twice["input"] > once["input"] == 0  # the first is at its cap
     assert often["bias"] == decay(network(), steps_per_epoch=20)["input"] == 0.123
     assert decay(pretrained(), steps_per_epoch=20, weight_decay=True)["input"] == 0.123
     with pytest.raises(UserError, match="Use AdamW"):
