@@ -82,12 +82,12 @@ class Pilot(Steering, WhitenedAdamW):
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, loss: Tensor | float | None = None
     ) -> Any:
-        """`loss` is the batch's. A closure's counts, unless one has been given or observed."""
-        if closure is not None and not callable(closure):
+        """`loss` is the batch's. Without it or `observe`, the closure's result is used."""
+        if closure is not None and not callable(closure):  # step(loss), by position
             closure, loss = None, closure
         with torch.enable_grad():
             result = None if closure is None else closure()
-        if not any(group["lr"] for group in self.param_groups):
+        if not (self.state or any(group["lr"] for group in self.param_groups)):
             self.prepare()  # torch.distributed.checkpoint makes the state by a step at a rate of 0
             return result
         if loss is None and not self._signals.observed and isinstance(result, Tensor | float):
@@ -97,6 +97,7 @@ class Pilot(Steering, WhitenedAdamW):
         self._heed_changes()
         if not self._run.steps:
             self._before_first_step()
+        self._note_fixed_settings()
 
         # A decision reads a sample of the weights before and after the step, and of the gradient.
         controller = self._controller
@@ -115,7 +116,7 @@ class Pilot(Steering, WhitenedAdamW):
             reading = self._sampled.reading([before, probe.weights(), gradient])
             reading.has_gradient = has_gradient
             if (traits := controller.schedule.traits).pretrained != self._run.trained:
-                controller.retell(traits._replace(pretrained=self._run.trained))  # after a thaw
+                controller.set_traits(traits._replace(pretrained=self._run.trained))  # after a thaw
             self._decide(reading)
         self.recover(blew_up, controller.not_finite_in_a_row, controller.may_go_back)
         if self._best:
@@ -142,7 +143,7 @@ class Pilot(Steering, WhitenedAdamW):
                 raise UserError(misuse.OTHER_WRITER)
             fixed = set(group.get("fixed", "").split())
             fixed |= {"momentum"} if group["betas"][0] != betas[0] else set()
-            # By identity, since the user's 0 may replace one of ours.
+            # Compare by identity: the user may assign 0.0 while ours is also 0.0.
             fixed |= {"weight_decay"} if group["weight_decay"] is not decay else set()
             if fixed:
                 group["fixed"] = " ".join(sorted(fixed))
@@ -151,7 +152,7 @@ class Pilot(Steering, WhitenedAdamW):
         """The first weights may have changed since the set-up: by a file, or by DDP's rank 0."""
         if not any(w.grad is not None for group in self.param_groups for w in group["params"]):
             return
-        self._controller.retell(describe(self))
+        self._controller.set_traits(describe(self))
         # Ranks that share weights must whiten alike, though their batches differ in size.
         uses = self._counter.uses()
         self._ranks.meet(self._asked_steps)
@@ -207,12 +208,12 @@ class Pilot(Steering, WhitenedAdamW):
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
         self._sampled = SampledWeights.from_state(self.param_groups, state["sampled"])
-        self._controller.retell(self._controller.schedule.traits._replace(is_pilot=True))
+        self._controller.set_traits(self._controller.schedule.traits._replace(is_pilot=True))
 
     def state_dict(self) -> dict[str, Any]:
         self._heed_changes(refuse=False)
         more = {"steering": self.steering_state(), "best": self._best and self._best.state()}
-        return stored.save(self, more, self._best and self._best.weights)
+        return stored.save(self, more, self._best.weights if self._best else None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The run keeps its options, but for a new `total_steps`, `max_lr` or `keep_best=True`."""
@@ -290,6 +291,8 @@ def _groups(
     for name, role in roles.items():
         weight = model.get_parameter(name)
         parts.setdefault((role, float(scales.get(id(weight), 1))), []).append(weight)
+    if not any(scale for _, scale in parts):
+        raise UserError("lr_scale is 0 for every weight, so nothing would learn. Raise some.")
     fixed = {} if weight_decay is None else {"weight_decay": weight_decay, "fixed": "weight_decay"}
     return [
         {"params": weights, "role": role, "scale": scale} | fixed

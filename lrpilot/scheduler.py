@@ -108,7 +108,7 @@ class PilotLR(Steering, LRScheduler):
         if sensor.is_at_rest() or len(sensor.optimizer.param_groups) < self._writer.built:
             return
         old = controller.schedule.traits
-        controller.retell(with_first_weights(old, self.optimizer))
+        controller.set_traits(with_first_weights(old, self.optimizer))
         if controller.schedule.traits.gain_boost != old.gain_boost:
             self._writer.write(controller.controls(), controller.schedule.max_lr)
 
@@ -120,7 +120,7 @@ class PilotLR(Steering, LRScheduler):
         controller, sensor = self._controller, self._sensor
         steps = sensor.take_steps()
         if sensor.fixes_momentum and controller.schedule.traits.momentum:
-            controller.retell(controller.schedule.traits._replace(momentum=None))
+            controller.set_traits(controller.schedule.traits._replace(momentum=None))
         if self._check.idles(steps) and not controller.step:
             self._warn(misuse.NO_STEPS)
         if steps:
@@ -161,6 +161,7 @@ class PilotLR(Steering, LRScheduler):
     def _write_controls(self) -> None:
         controller, schedule = self._controller, self._controller.schedule
         self._last_lr: list[Any] = self._writer.write(controller.controls(), schedule.max_lr)
+        self._note_fixed_settings()
         self._sensor.limits = controller.limits()
         due = max(1, schedule.end - controller.step) * (not schedule.in_last_window)
         self._sensor.arm(due, searching=schedule.decision == 1)

@@ -13,22 +13,30 @@ from torch.optim import Optimizer
 
 from lrpilot import checkpoint as checkpoints
 from lrpilot.control import stored
-from lrpilot.control.controller import Controller
+from lrpilot.control.controller import Controller, alone
+from lrpilot.control.controls import VECTOR_ROLES
 from lrpilot.control.features import Reading
 from lrpilot.control.formulations import ENV_IDS, make_schedule
 from lrpilot.control.schedule import Controls, OptimizerTraits
 from lrpilot.control.validation import MOST_BRAKES
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
+from lrpilot.optim.step import is_fixed
 from lrpilot.watch import history, misuse
 from lrpilot.watch.ranks import Ranks, is_first
 from lrpilot.watch.signals import SignalQueue, mean_of, row_of
+from lrpilot.watch.traits import momentum_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DECAY_SHARE = 0.25  # of the steps so far, which is a fifth of the whole run
+_COOLDOWN_SHARE = 0.25  # of the steps so far, which is a fifth of the whole run
+_MOST_MOMENTUM = 0.999
 _BOUND_DECISIONS, _STILL_DECISIONS, _BACK_OFFS, _WAITED_STEPS = 3, 6, 3, 200
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 class Steering:
@@ -68,6 +76,24 @@ class Steering:
     def _named_rates(self, controls: Controls, max_lr: float) -> dict[str, float]:
         raise NotImplementedError
 
+    def _note_fixed_settings(self) -> None:
+        """Tell the controller of a momentum or a weight decay that is the user's in every group."""
+        groups, traits = self._ranks.optimizer.param_groups, self._controller.schedule.traits
+        if not any(group.get("fixed") for group in groups):
+            return
+        if all(is_fixed(group, "momentum") for group in groups):
+            own = min(momentum_of(groups[0]), _MOST_MOMENTUM)
+            traits = traits._replace(momentum=None, first_momentum=own)
+        if traits.decay_unit and self._fixed_weight_decay() is not None:
+            traits = traits._replace(decay_unit=0.0)
+        self._controller.set_traits(traits)
+
+    def _fixed_weight_decay(self) -> float | None:
+        groups = self._ranks.optimizer.param_groups
+        groups = [group for group in groups if group.get("role") not in VECTOR_ROLES] or groups
+        fixed = all(is_fixed(group, "weight_decay") for group in groups)
+        return groups[0]["weight_decay"] if fixed else None
+
     def _first_decision(self) -> None:
         self._controller.decide(Reading())
         self._write_controls()
@@ -79,12 +105,12 @@ class Steering:
         controller, queue = self._controller, self._signals
         if controller.finished:
             self._warn(misuse.PAST_THE_END.format(controller.schedule.total_steps))
-        if measured is not None:
+        if measured is not None:  # the guards want it at a rate of 1, with momentum's later steps
             measured[0] /= controller.controls().rate * (1 - controller.momentum)
-        if clipped is not None and queue.divided:
+        if clipped is not None and queue.divided:  # `loss / n` has 1/n of the accumulated gradient
             clipped[0] /= accumulation
         row = row_of(queue.take_mean(), measured, clipped)
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if _is_distributed():
             self._ranks.meet(self._asked_steps)
             row = self._ranks.total(row)
         queue.push(row)
@@ -95,19 +121,18 @@ class Steering:
 
     def _decide(self, reading: Reading) -> None:
         controller, validations = self._controller, self._signals.take_validations()
-        shared = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if shared:
+        if _is_distributed():
             reading.has_gradient, validations = self._ranks.pool(reading.has_gradient, validations)
         for loss in validations:
             controller.validation.observe(loss)
-        controller.decide(reading, self._ranks.action) if shared else controller.decide(reading)
+        controller.decide(reading, self._ranks.action if _is_distributed() else alone)
         for message in self._alerts(decided=controller.history[-1]["reason"] == "decision"):
             self._warn(message)
 
     def _alerts(self, decided: bool) -> Iterator[str]:
         """Signs that the run is going wrong."""
         controller, schedule = self._controller, self._controller.schedule
-        rescale = misuse.RESCALE * (not (schedule.traits.adaptive or schedule.probes))
+        rescale = misuse.RESCALE * (not (schedule.traits.adaptive or schedule.calibration_steps))
         if schedule.waited > min(_WAITED_STEPS, schedule.total_steps / 2):
             yield misuse.WAITING
         if not decided:
@@ -193,7 +218,7 @@ class Steering:
         """
         misuse.check("steps", steps, COUNT)
         schedule, taken = self._controller.schedule, self._controller.step
-        end = taken + int(steps or max(1, math.ceil(_DECAY_SHARE * taken)))
+        end = taken + int(steps or max(1, math.ceil(_COOLDOWN_SHARE * taken)))
         if schedule.open_ended or end < schedule.total_steps:
             self._controller.replan(end, decay=True)
             self._write_controls()
@@ -202,7 +227,11 @@ class Steering:
     @property
     def history(self) -> list[dict[str, Any]]:
         """A row for each event, for `pandas.DataFrame(history)`."""
-        return history.rows(self._controller, self._named_rates, self._validated)
+        rows = history.rows(self._controller, self._named_rates, self._validated)
+        own = self._fixed_weight_decay()  # in force wherever ours is 0
+        return [
+            r if own is None or r.get("weight_decay") else r | {"weight_decay": own} for r in rows
+        ]
 
     def plot(self, path: str | os.PathLike | None = None) -> "Figure":
         """Draw the rates by role, the momentum, the losses and the guards, and save to `path`."""

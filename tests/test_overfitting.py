@@ -195,3 +195,11 @@ def test_a_steered_weight_decay_never_stops_a_linear_fit(first_size):
         optimizer.step()
         scheduler.step(loss)
     assert F.mse_loss(model(x), y) < 1.15 * 0.1**2
+
+
+def test_a_maximized_correlation_that_crosses_zero_is_no_overfitting():
+    validation = Validation()
+    for i, correlation in enumerate((-0.05, 0.3, 0.6, 0.9)):
+        validation.observe(-correlation)
+        validation.update([0.5**i] * 20, 1.0, True)
+    assert validation.ceiling == math.inf

@@ -14,7 +14,7 @@ import numpy as np
 from lrpilot.control.controls import CONTROLS, EVEN, ROLES
 from lrpilot.control.features import Observer, Reading
 from lrpilot.control.formulations import as_steered
-from lrpilot.control.guards import PROBE, SLACK, Band, BlowUpAlarm, Limits, Signals
+from lrpilot.control.guards import CALIBRATION, SLACK, Band, BlowUpAlarm, Limits, Signals
 from lrpilot.control.schedule import (
     QUICK_PROGRESS,
     WARMUP_SHARE,
@@ -32,19 +32,21 @@ BACK_OFF = 4.0  # a blow-up divides the level by this
 Agree = Callable[[Any], Any]  # gives all ranks one value, since what each has seen may differ
 
 
-def _alone(value: Any) -> Any:
+def alone(value: Any) -> Any:
     return value
 
 
 class Controller:
     """After each step call `update`, and then `decide` if `decision_due`.
 
-    An environment has no actor, and calls the parts of `decide` itself: `waits`, `observe`, `act`.
+    An environment has no actor, and calls the parts of `decide` itself.
     """
 
     def __init__(self, schedule: Schedule, back_off: bool, actor: "Actor | None" = None) -> None:
         self.schedule, self.observer, self.validation = schedule, Observer(), Validation()
-        self.band = Band(probing=schedule.probes > 0) if schedule.kind == "all" else None
+        self.band = (
+            Band(calibrating=schedule.calibration_steps > 0) if schedule.kind == "all" else None
+        )
         self.alarm = BlowUpAlarm() if back_off else None
         self.actor, self.memory = actor, actor and actor.initial_state(1)
         self.step = 0  # how many the optimizer has taken
@@ -101,27 +103,31 @@ class Controller:
                 self.band.update(each, schedule.planned_steps)
         if self.step >= schedule.total_steps:
             return False
+        # A list, so that the alarm sees every signal.
         if self.alarm and any(list(map(self.alarm.rings, signals))):
             schedule.back_off(BACK_OFF)
             self._record("back-off", guards=["blow-up"])
             return True
         if self.band:
-            self._keep_in_band(self.band, steps)
+            self._track_memorising(self.band, steps)
+            self._keep_in_band(self.band)
         return False
 
-    def _keep_in_band(self, band: Band, steps: int) -> None:
+    def _track_memorising(self, band: Band, steps: int) -> None:
+        if (per_epoch := self.schedule.steps_per_epoch) and band.loss_scale:
+            self.memorised += steps * self.controls().rate * band.drop / band.loss_scale / per_epoch
+
+    def _keep_in_band(self, band: Band) -> None:
         """Lower the level at once if the latest steps show that the next would be too long."""
         schedule, rate = self.schedule, self.controls().rate
-        if schedule.steps_per_epoch and band.loss_scale:
-            self.memorised += steps * rate * band.drop / band.loss_scale / schedule.steps_per_epoch
         highest = band.highest_level(schedule.traits, self.momentum)
         excess = rate / schedule.shape(self.step) / highest
         if excess > SLACK and self.step < schedule.end:
             schedule.limit(most := schedule.level_at(self.step) / excess)
             self._record("bound", guards=["long step"], most=most)
 
-    def decide(self, reading: Reading, agree: Agree = _alone) -> None:
-        if not self.waits(reading, agree):
+    def decide(self, reading: Reading, agree: Agree = alone) -> None:
+        if not self.skips_window(reading, agree):
             self.act(self.choose(self.observe(reading)), agree)
 
     def choose(self, observation: np.ndarray) -> Any:
@@ -130,11 +136,8 @@ class Controller:
         actions, self.memory = self.actor.act(observation[None], self.memory)
         return actions.squeeze().tolist()
 
-    def waits(self, reading: Reading, agree: Agree = _alone) -> bool:
-        """Whether the window is struck from the plan, with no decision made.
-
-        It is if nothing could be learned in it, or it was SGD's probe.
-        """
+    def skips_window(self, reading: Reading, agree: Agree = alone) -> bool:
+        """If the window had no gradient, or only calibrated SGD, leave it out of the schedule."""
         schedule, band = self.schedule, self.band
         if reading.sample is None or schedule.kind == "direct":
             return False
@@ -144,13 +147,13 @@ class Controller:
             schedule.wait(self.step)
             if self.history[-1]["reason"] != "wait":
                 self._record("wait")
-        elif band and band.probing:
+        elif band and band.calibrating:
             band.read(reading, None)
             level = 0.0 if schedule.traits.adaptive else band.first_level(reading)
-            schedule.rescale(factor := agree(level / schedule.level or 1 / PROBE))
+            schedule.rescale(factor := agree(level / schedule.level or 1 / CALIBRATION))
             schedule.wait(self.step)
             self.band = Band()
-            self.observer.motion.begin(reading.matrices[0])  # before the probe, zeros are zeros
+            self.observer.motion.begin(reading.matrices[0])  # while its zeros are still zeros
             self._record("wait", rescaled=factor)
         else:
             return False
@@ -170,7 +173,7 @@ class Controller:
             reading.least_loss_scale = 0.0 if self.band.zero_is_least else self.band.loss_scale
         return self.observer.observe(schedule, losses, reading, self.validation)
 
-    def act(self, action: Any, agree: Agree = _alone, noise: float = 0.0) -> None:
+    def act(self, action: Any, agree: Agree = alone, noise: float = 0.0) -> None:
         """Take a decision, within the bounds that the guards set."""
         schedule, validation, factor = self.schedule, self.validation, 1.0
         action, guards = schedule.numbers(action), list[str]()
@@ -206,10 +209,13 @@ class Controller:
     def _within_band(
         self, band: Band, action: list[float], guards: list[str]
     ) -> tuple[float, float]:
-        """The action's step for the level, and a factor for what one step cannot reach."""
-        schedule, step = self.schedule, min(1.0, max(-1.0, action[0]))
-        if band.probing:
-            return step, PROBE
+        """Clamp the level that an action asks for between the guards' floor and ceilings.
+
+        Returns the action's exponent in [-1, 1], and a factor for any part outside that range.
+        """
+        schedule, exponent = self.schedule, min(1.0, max(-1.0, action[0]))
+        if band.calibrating:
+            return exponent, CALIBRATION
         factor, offsets = schedule.asked_by(action)
         level = wanted = schedule.level * factor
         offset, cause = math.exp(offsets["level_offset"]), None
@@ -228,11 +234,11 @@ class Controller:
             if ceiling < level:
                 level, cause = ceiling, name
         guards += [cause] if cause else []
-        if level > max(wanted, schedule.bounds[1]):  # which the factor widens
-            return step, level / wanted
-        step += math.log(level / wanted, schedule.action_range)
-        reached = min(1.0, max(-1.0, step))
-        return reached, schedule.action_range ** (step - reached)
+        if level > max(wanted, schedule.bounds[1]):  # `rescale` raises that bound too
+            return exponent, level / wanted
+        exponent += math.log(level / wanted, schedule.action_range)
+        reached = min(1.0, max(-1.0, exponent))
+        return reached, schedule.action_range ** (exponent - reached)
 
     def _steps_in_sight(self) -> int:
         """The run's length, but less where it may be stopped at any time."""
@@ -256,13 +262,13 @@ class Controller:
 
     def _decay_share(self) -> float:
         """AdamW's decay moves no weight by more than half of a typical step, as Pilot's does."""
-        decay, largest = self.schedule.full_decay, self.band and self.band.largest_weight
+        decay, largest = self.schedule.full_weight_decay, self.band and self.band.largest_weight
         if self.schedule.traits.is_pilot or not (decay and largest):
             return self._overfitting()
         step = self.observer.weights.step_per_rate or 0.0
         return min(self._overfitting(), 0.5 * step / largest / decay)
 
-    def retell(self, traits: OptimizerTraits) -> None:
+    def set_traits(self, traits: OptimizerTraits) -> None:
         """The optimizer or its first weights have turned out to be other than they seemed."""
         self.schedule.traits, self._controls = as_steered(traits, self.schedule.kind), None
 

@@ -202,7 +202,7 @@ class RoleFeatures:
 
 
 @dataclass
-class KindFeatures:
+class WeightFeatures:
     """Pretrained or fresh, noisy or exact, dense or sparse. Arrays are [layers, coordinates]."""
 
     gradient: np.ndarray | None = None  # at the last decision
@@ -259,7 +259,7 @@ class Observer:
     loss: LossFeatures = field(default_factory=LossFeatures)
     motion: MotionFeatures = field(default_factory=MotionFeatures)
     by_role: RoleFeatures = field(default_factory=RoleFeatures)
-    weights: KindFeatures = field(default_factory=KindFeatures)
+    weights: WeightFeatures = field(default_factory=WeightFeatures)
     predictions: np.ndarray | None = None
 
     def observe(

@@ -54,7 +54,9 @@ def make_schedule(
     first = float(chosen or usual_level or form.first_level)
     if form.kind == "direct":
         first = min(max(first, DIRECT_BOUNDS[0]), DIRECT_BOUNDS[1])
-    probes = 0 if chosen or form.kind != "all" else traits.plain_steps if traits.adaptive else 1
+    calibration_steps = (
+        0 if chosen or form.kind != "all" else traits.plain_steps if traits.adaptive else 1
+    )
     return Schedule(
         form.kind,
         as_steered(traits, form.kind),
@@ -67,7 +69,7 @@ def make_schedule(
         open_ended=total_steps is None,
         discrete=form.action == "choice",
         quick_start=form.kind != "direct",
-        probes=probes,
+        calibration_steps=calibration_steps,
     ).restarted()
 
 

@@ -15,14 +15,14 @@ import numpy as np
 from lrpilot.control.features import Reading
 from lrpilot.control.schedule import OptimizerTraits
 
-STEP_MEMORY = 20  # steps in the moving average of the steps, and in those of this file
-PROBE = 1e-10  # on the level of SGD, until a gradient has shown the loss's unit
+STEP_MEMORY = 20  # the time constant of the optimizer's average step, and of `Band`'s averages
+CALIBRATION = 1e-10  # on the level of SGD, until a gradient has shown the loss's unit
 SLACK = 1.5  # between decisions the level may be this far too high
 # Drops at the schedule's peak. Pretrained weights have something to lose.
 _MOST_DROP, _MOST_PRETRAINED_DROP = 5.0, 0.8
 _LEAST_DROP = 7.0  # over the root of the run's length
 _SHORTEST = 200  # steps. In a shorter run that rule would leave the controller no room
-_FIRST_DROP = 5e-5  # of SGD after its probe
+_FIRST_DROP = 5e-5  # of SGD, once it is calibrated
 _STABLE_DROP = 1.0  # before the division by 1 - momentum. At 4, SGD diverges
 _MOST_IN_ONE_STEP = 2.0  # times the highest drop
 _DOWNHILL, _UPHILL = -0.3, 0.6  # see `Band.direction`
@@ -56,7 +56,7 @@ class Limits(NamedTuple):
 class Band:
     """Its numbers are moving averages over the steps, unless a comment says otherwise."""
 
-    probing: bool = False  # see PROBE
+    calibrating: bool = False  # see CALIBRATION
     steps: int = 0
     loss: float = 0.0
     deviation: float = 0.0  # of the loss from its average
@@ -64,7 +64,7 @@ class Band:
     clipping: float = 1.0
     slope: float = 0.0
     slope_size: float = 0.0
-    # A factor on the highest drop, which grows while the steps lead downhill and shrinks when not.
+    # A factor on the highest drop, which shrinks while the steps overshoot and otherwise grows.
     widening: float = 1.0
     highest_loss: float = -math.inf  # of `loss`
     fallen: float = 0.0  # the whole run's fall of the loss, as the slopes show it
@@ -173,7 +173,7 @@ class Band:
         return Limits(*((1 - momentum) * each or math.inf for each in (drop, length)))
 
     def first_level(self, reading: Reading) -> float:
-        """Of SGD, from the gradient of its probe."""
+        """Of SGD, from the gradient of its calibration step."""
         weights, _, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
         pull, size = (reading.whole(np.square(part)) for part in (gradient, weights))
         by_loss = _FIRST_DROP * self.loss_scale / (self.clipping * pull) if pull else 0.0

@@ -18,9 +18,9 @@ from lrpilot.control.controls import ACTIONS, CONTROLS, EVEN, ROLES
 WARMUP_SHARE = 0.1
 START_LEVEL = 1e-5
 LEVEL_BOUNDS, DIRECT_BOUNDS = (1e-9, 30.0), (1e-6, 0.1)
-# A run without an end starts like one of OPEN_STEPS. Once it has made OPEN_DECISIONS of that run's
-# decisions, its horizon recedes, so the controller stays at a point of the run that it has met.
-OPEN_STEPS, OPEN_DECISIONS = 500, 0.5
+# An open-ended run is planned as OPEN_STEPS long. After half its decisions, total_steps is kept at
+# four times the steps taken, so that `progress` stays at a value which training has shown.
+OPEN_STEPS, OPEN_DECISION_SHARE = 500, 0.5
 # A long run may be stopped at any time, so it starts like one of QUICK_STEPS. At QUICK_PROGRESS of
 # that run its shape holds, until its own warm-up passes it.
 QUICK_STEPS, QUICK_PROGRESS = 1200, 0.04
@@ -86,14 +86,14 @@ class Schedule:
     open_ended: bool = False
     discrete: bool = False  # a direct action chooses between up, down and keep
     quick_start: bool = True  # see QUICK_STEPS
-    probes: int = 0  # first steps, taken at next to no rate, which show the loss's unit
+    calibration_steps: int = 0  # first steps, taken at next to no rate, which show the loss's unit
     # The fields from here on change as the run goes.
     level: float = 0.0
     previous_level: float = 0.0
     # Logs of each control over its neutral value. One that is missing is neutral.
     offsets: dict[str, float] = field(default_factory=dict)
     previous_offsets: dict[str, float] = field(default_factory=dict)
-    decay_share: float = 1.0  # of `full_decay`: as much as the run's overfitting calls for
+    decay_share: float = 1.0  # of `full_weight_decay`: as much as the run's overfitting calls for
     last_action: float = 0.0
     scale: float = 1.0  # all that `rescale` has done
     decision: int = 0  # how many have been made
@@ -103,7 +103,7 @@ class Schedule:
     turn: int = 0  # the step at which the plan last changed
     height: float = 0.0  # the shape just before the turn
     ramp: int = 0  # steps from the turn until the new plan is met
-    decaying: bool = False  # straight from the turn to the end
+    cooling_down: bool = False  # straight from the turn to the end
 
     def controls(self, step: int) -> Controls:
         """Those of a step in the current window. Past the run's end the last ones hold."""
@@ -123,7 +123,7 @@ class Schedule:
             min(self.base_rate(step) * offset, self.bounds[1], self.max_lr),
             tuple(value[role] for role in ROLES) if traits.has_roles else EVEN,
             momentum,
-            traits.decay_unit and self.decay_share * value["decay"] * self.full_decay,
+            traits.decay_unit and self.decay_share * value["decay"] * self.full_weight_decay,
         )
 
     def base_rate(self, step: int) -> float:
@@ -137,7 +137,7 @@ class Schedule:
 
     def shape(self, step: int) -> float:
         """The warm-up and decay, bent wherever the run's length has changed."""
-        if self.decaying:
+        if self.cooling_down:
             return self.height * (self.total_steps - step) / (self.total_steps - self.turn + 1)
         planned = self._planned_shape(step)
         if step >= self.turn + self.ramp:
@@ -150,14 +150,16 @@ class Schedule:
         if self.kind == "direct":
             return 1.0
         if self.open_ended:
-            return warmup_and_decay(min(taken, round(OPEN_DECISIONS**2 * OPEN_STEPS)), OPEN_STEPS)
+            return warmup_and_decay(
+                min(taken, round(OPEN_DECISION_SHARE**2 * OPEN_STEPS)), OPEN_STEPS
+            )
         shape = warmup_and_decay(taken, self.planned_steps)
         if self.starts_quickly and taken < WARMUP_SHARE * self.planned_steps:
             return max(shape, min((taken + 1) / QUICK_STEPS, QUICK_PROGRESS) / WARMUP_SHARE)
         return shape
 
     @property
-    def full_decay(self) -> float:
+    def full_weight_decay(self) -> float:
         steps = self.steps_per_epoch or self.planned_steps / _USUAL_PASSES
         return _DECAY / max(steps, _SHORTEST_PASS) * (self.traits.decay_unit or 0.0)
 
@@ -196,8 +198,8 @@ class Schedule:
 
     def _recede(self, step: int) -> None:
         """Move an open-ended run's horizon, so that `step` is no further on than its held share."""
-        held = max(1, int(OPEN_DECISIONS * self.decisions))
-        share = min(self.share_at(held), OPEN_DECISIONS)
+        held = max(1, int(OPEN_DECISION_SHARE * self.decisions))
+        share = min(self.share_at(held), OPEN_DECISION_SHARE)
         self.total_steps = self.waited + max(OPEN_STEPS, math.ceil((step - self.waited) / share))
         self.decision = min(self.decision, held)
 
@@ -228,8 +230,8 @@ class Schedule:
             self._recede(self.end)
         self.decision += 1
         self.begin, self.end = self.end, max(self.end + 1, self._window_end(self.decision))
-        if self.probes and self.decision == 1:
-            self.end = max(1, min(self.probes, self.total_steps // 2))
+        if self.calibration_steps and self.decision == 1:
+            self.end = max(1, min(self.calibration_steps, self.total_steps // 2))
         before, (low, high) = min(self.level, self.max_lr), self.bounds
         self.level = min(max(before * factor + noise, low), high, self.max_lr)
         self.previous_level = self.level if self.kind == "direct" else before
@@ -258,7 +260,7 @@ class Schedule:
         # From its height the shape climbs to that of the new length, or else falls to its end.
         taken, self.turn, self.height = step - self.waited, step, height
         above = taken >= WARMUP_SHARE * self.planned_steps and height > self._planned_shape(step)
-        self.decaying = taken > 0 and not self.open_ended and (decay or above)
+        self.cooling_down = taken > 0 and not self.open_ended and (decay or above)
         self.ramp = round(WARMUP_SHARE * (self.total_steps - step)) if taken else 0
         self.decision = next(d for d in range(1, self.decisions + 1) if self._window_end(d) > step)
         end = self._window_end(self.decision)

@@ -26,18 +26,20 @@ LAYOUT = {
     "schedule": (
         "schedule",
         """kind total_steps decisions action_range first_level steps_per_epoch max_lr open_ended
-        discrete quick_start probes level previous_level offsets previous_offsets decay_share
-        last_action scale decision begin end waited turn height ramp decaying""",
+        discrete quick_start probes=calibration_steps level previous_level offsets
+        previous_offsets decay_share last_action scale decision begin end waited turn height ramp
+        decaying=cooling_down""",
     ),
     "band": (
         "band",
-        """probing steps loss deviation drop clipping slope slope_size widening highest_loss fallen
+        """probing=calibrating
+        steps loss deviation drop clipping slope slope_size widening highest_loss fallen
         first_loss gained negative sensitivity weight_norm largest_weight moves""",
     ),
     "alarm": ("alarm", "first mean deviation streak"),
     "validation": (
         "validation",
-        "values ceiling brakes pending recent anchor lowest latest best gap first_gap",
+        "values ceiling brakes pending recent anchor positive lowest latest best gap first_gap",
     ),
     "predictions": ("observer", "predictions"),
     "loss": ("observer.loss", "first last mean log_mean log_best"),

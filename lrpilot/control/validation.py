@@ -26,6 +26,7 @@ class Validation:
     recent: list[float] = field(default_factory=list)  # training losses
     # Where both last fell: logs of the validation and the training loss, and the second's error.
     anchor: list[float] | None = None
+    positive: bool = True  # whether the anchor's validation was
     lowest: list[float] | None = None  # the log of the training loss, and its error
     # For the features: the latest positive value, the best, and their gaps to the training loss.
     latest: float | None = None
@@ -83,6 +84,8 @@ class Validation:
     def _compare(self, latest: float, training: list[float], level: float | None) -> None:
         """A measure that is maximized comes negated. Its changes are small, so any gain will do."""
         validation, is_loss = math.log(abs(latest)) * math.copysign(1, latest), latest > 0
+        if is_loss != self.positive:  # a correlation may cross zero, where logs do not compare
+            self.anchor, self.positive = None, is_loss
         # Before the level has been found, a ceiling could end a run that has learned nothing.
         if self.anchor is not None and level is not None:
             gain, fit = self.anchor[0] - validation, self.anchor[1] - training[0]

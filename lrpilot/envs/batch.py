@@ -265,9 +265,9 @@ def _make_trainees(
 def _describe_first_weights(controller: Controller, trainees: Trainees, seed: int) -> None:
     """The task's traits are of another seed's weights. Pilot's decay depends on their size."""
     if isinstance(trainees, PlainTrainee):
-        controller.retell(with_first_weights(controller.schedule.traits, trainees.optimizer))
+        controller.set_traits(with_first_weights(controller.schedule.traits, trainees.optimizer))
     elif trainees.pilot is not None:  # by the stock model, which the trainee may have rewritten
-        controller.retell(describe(trainees.task.optimizer_for(trainees.task.new_model(seed))))
+        controller.set_traits(describe(trainees.task.optimizer_for(trainees.task.new_model(seed))))
 
 
 def _validated(reading: Reading, arrays: dict[str, np.ndarray], row: int) -> tuple[Reading, float]:
@@ -286,7 +286,7 @@ def _finish_window(
         controller.update(list(map(signals_from, losses, rest)), unseen)
     episode.observe_validations(dict(zip(told, arrays["validations"][row].tolist(), strict=True)))
     if (pilot := trainees.pilot) is not None:
-        controller.retell(controller.schedule.traits._replace(pretrained=pilot._run.trained))
+        controller.set_traits(controller.schedule.traits._replace(pretrained=pilot._run.trained))
     reading, objective = trainees.plan.reading(sample), None
     if episode.validates:
         reading, objective = _validated(reading, arrays, row)

@@ -129,7 +129,7 @@ class Episode(ABC):
         if not self.diverged:
             self.train_loss, self.val_loss, self.objective = train_loss, val_loss, objective
             self.scale.see(objective, controller.losses)
-            self.waiting = not schedule.in_last_window and controller.waits(reading)
+            self.waiting = not schedule.in_last_window and controller.skips_window(reading)
             if self.waiting:
                 return
             self.observation = controller.observe(reading)

@@ -57,10 +57,11 @@ def pilot_like(trainer: Any, options: dict[str, Any]) -> Pilot:
     decays = {weight: home.get("weight_decay", 0.0) for weight, home in homes.items()}
     default = trainer.args.__dataclass_fields__["weight_decay"].default
     chosen = trainer.args.weight_decay != default or set(decays.values()) - {0, default}
+    options = {**options, "total_steps": None}
     if "weight_decay" in options or not chosen:
-        return Pilot(model, **options | {"total_steps": None})
+        return Pilot(model, **options)
     decay = max(decays.values())
-    pilot = Pilot(model, **options | {"total_steps": None, "weight_decay": decay})
+    pilot = Pilot(model, weight_decay=decay, **options)
     lowered = []
     for group in pilot.param_groups:
         own = {names[weight]: decays[weight] for weight in group["params"] if weight in decays}

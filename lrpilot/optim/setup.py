@@ -12,8 +12,8 @@ from lrpilot.errors import UserError
 from lrpilot.optim import budget, origin
 from lrpilot.optim.whitening import Whitener
 
-_MOST_NUMBERS = 16  # in a constant; a longer vector in a network is a layer's gain or bias
-_LEAST_SIZE = 0.01  # of a constant, over that of a typical weight
+_MOST_NUMBERS = 16  # in a scalar parameter; a longer vector in a network is a layer's gain or bias
+_LEAST_SIZE = 0.01  # of a scalar parameter, over that of a typical weight
 
 
 class Entry(NamedTuple):
@@ -35,7 +35,7 @@ class Run:
     decayed: list[int] = field(default_factory=list)  # the matrices of layers
     constrained: list[int] = field(default_factory=list)  # see `find_constraints`
     statistics: Tensor | None = None  # see `_repair_statistics`
-    on_trial: int = 0  # the next batch's number in `_pursue_trial`
+    nan_stage: int = 0  # the stage of `_diagnose_nan`, or 0
 
 
 def is_matrix(group: dict[str, Any], weight: Tensor) -> bool:
@@ -64,8 +64,8 @@ def names_of(model: nn.Module) -> dict[int, str]:
 def first_states(run: Run, fresh: list[Entry], model: nn.Module) -> dict[Tensor, dict[str, Tensor]]:
     """The "average" is the moving average of a weight's steps.
 
-    A *constant*, such as a temperature or a mean in raw units, also gets a "stride": a length of
-    step of its own. The rate that suits the matrices says nothing of how far it must travel.
+    A *scalar parameter*, such as a temperature or a mean in raw units, also gets a step size of
+    its own, stored as "stride". The matrices' rate says nothing of how far it must travel.
     """
     names, states = names_of(model), {}
     has_layers = any(weight.dim() > 1 for weight in model.parameters())

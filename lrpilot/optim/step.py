@@ -20,8 +20,8 @@ from lrpilot.optim.whitening import refresh
 DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-15, "weight_decay": 0.0}
 _SPIKE, _NORM_MEMORY = 4.0, 0.9  # the most times the gradient's usual norm; how slowly that moves
 _MOST_DECAY = 0.5  # of a matrix's mean step
-_STEADY = 0.4  # a constant's momentum over its gradient's size; noise gives 0.2, and one sign 1
-_STRIDE_PACE = 0.2
+_STEADY = 0.4  # a scalar's momentum over its gradient's size; noise gives 0.2, and one sign 1
+_STEP_SIZE_PACE = 0.2
 _PATIENCE = 12  # losses in a row that are not finite, before our own steps are suspected
 _REPAIR_EVERY = 10  # steps
 
@@ -85,14 +85,14 @@ class WhitenedAdamW(Optimizer):
             gradients = [w.grad.to_dense() if w.grad.is_sparse else w.grad for w in weights]
             factor = self._clip_spike(gradients)
             self._update_whiteners(learning, gradients, factor)
-            if run.on_trial and not self._pursue_trial(bool(factor)):
+            if run.nan_stage and not self._diagnose_nan(bool(factor)):
                 return None
             steps, rows = self._propose(learning, gradients, factor)
             signals = self._sum(rows, weights)
-            length = (most_drop / signals[0].abs()).nan_to_num(1.0).clamp(max=1)
-            self._apply(learning, steps, length, (factor > 0) / STEP_MEMORY)
-        if run.on_trial:  # it has proved a blow-up
-            run.on_trial, signals[1] = 0, math.inf
+            scale = (most_drop / signals[0].abs()).nan_to_num(1.0).clamp(max=1)
+            self._apply(learning, steps, scale, taken=factor > 0)
+        if run.nan_stage:  # the steps were to blame, and an infinite slope rings `BlowUpAlarm`
+            run.nan_stage, signals[1] = 0, math.inf
         return signals
 
     @torch.no_grad()
@@ -176,7 +176,7 @@ class WhitenedAdamW(Optimizer):
         return steps, rows
 
     def _complete(self, entry: Entry, gradient: Tensor, step: Tensor) -> Tensor:
-        """Give Adam's step its stride and its decay. Returns its drop and the slope."""
+        """Give Adam's step any size of its own, and its decay. Returns its drop and the slope."""
         run, group, state = self._run, entry.group, self.state[entry.weight]
         weight = self._local(entry.weight)
         if "stride" in state:
@@ -220,18 +220,20 @@ class WhitenedAdamW(Optimizer):
         return torch.stack([row.to(rows[0].device) for row in rows]).sum(dim=0)
 
     def _apply(
-        self, learning: list[Entry], steps: list[Tensor], length: Tensor, share: Tensor
+        self, learning: list[Entry], steps: list[Tensor], scale: Tensor, taken: Tensor
     ) -> None:
-        """`length` is the factor on the steps, and `share` is theirs in the moving average."""
+        """`scale` shortens the steps. `taken` is False for a gradient that is not finite."""
         for (_, group, weight), step in zip(learning, steps, strict=True):
             now, state = self._local(weight), self.state[weight]
-            step.mul_(length.to(now.device))
+            step.mul_(scale.to(now.device))
             if is_fixed(group, "weight_decay") and (shrink := group["lr"] * group["weight_decay"]):
-                step.addcmul_(now, share.to(now), value=-shrink * STEP_MEMORY)
+                step.addcmul_(now, taken.to(now), value=-shrink)
             now.add_(step)
-            self._local(state["average"]).lerp_(step, share.to(now))
+            self._local(state["average"]).lerp_(step, taken.to(now) / STEP_MEMORY)
             if "stride" in state:
-                _adapt_stride(now, {k: self._local(v) for k, v in state.items()}, self._run.typical)
+                _adapt_step_size(
+                    now, {k: self._local(v) for k, v in state.items()}, self._run.typical
+                )
 
     @torch.no_grad()
     def find_constraints(self) -> None:
@@ -252,24 +254,24 @@ class WhitenedAdamW(Optimizer):
         self._run.constrained = [e.position for e, n in counts if n > 2 + 0.01 * e.weight.numel()]
 
     @torch.no_grad()
-    def recover(self, blew_up: bool, not_finite: int, goes_on: bool) -> None:
+    def recover(self, blew_up: bool, not_finite: int, may_undo: bool) -> None:
         """After a step, from what the controller has found. `not_finite` counts losses in a row.
 
-        `goes_on` says whether steps will follow, and may go back.
+        `may_undo` is False once the run has ended, or with back_off=False.
         """
         run = self._run
         if blew_up:
-            self._retrace(-1)
+            self._add_recent_steps(-1)
             self._forget_moments()
             run.usual_norm, run.whiteners = None, {}
-        elif goes_on and not_finite and not_finite % _PATIENCE == 0 and not run.on_trial:
-            self._retrace(-1)
-            run.on_trial = 1
+        elif may_undo and not_finite and not_finite % _PATIENCE == 0 and not run.nan_stage:
+            self._add_recent_steps(-1)
+            run.nan_stage = 1
         if not_finite or run.steps % _REPAIR_EVERY == 1:
             self._repair_statistics()
 
-    def _retrace(self, sign: float) -> None:
-        """Undo our recent steps, with a `sign` of -1. What the loop did to the weights stays."""
+    def _add_recent_steps(self, sign: float) -> None:
+        """A `sign` of -1 undoes them, and 1 redoes them. What the loop did to the weights stays."""
         for weight, state in self.state.items():
             if state and weight.requires_grad:
                 self._local(weight).add_(self._local(state["average"]), alpha=sign * STEP_MEMORY)
@@ -281,20 +283,23 @@ class WhitenedAdamW(Optimizer):
             for key in ("step", "exp_avg", "exp_avg_sq", "average"):
                 state[key].zero_()
 
-    def _pursue_trial(self, finite: bool) -> bool:
+    def _diagnose_nan(self, finite: bool) -> bool:
         """Are our steps to blame for NaN, or the batches? Returns whether to take this step.
 
-        Three batches see the weights without the recent steps, with them, and without them again.
-        The steps are to blame if the NaN comes and goes with them. This waits for the device.
+        They are if it comes and goes with them. Stage 1 has the recent steps undone, and expects a
+        finite gradient. Stage 2 has them redone, and expects NaN. Stage 3 is like the first. Any
+        other result clears them, and training resumes. This waits for the device.
         """
-        run, undone = self._run, self._run.on_trial % 2 == 1
-        if finite and run.on_trial == 3:
+        run, stage = self._run, self._run.nan_stage
+        if stage == 2 and finite:
+            run.nan_stage = 0
+            return True
+        if stage == 3 and finite:
             self._forget_moments()
             return True
-        run.on_trial = run.on_trial + 1 if finite == undone else 0
-        if undone or not finite:
-            self._retrace(1 if undone else -1)
-        return finite and not undone
+        self._add_recent_steps(-1 if stage == 2 else 1)
+        run.nan_stage = stage + 1 if stage == 2 or finite else 0
+        return False
 
     def _repair_statistics(self) -> None:
         """A batch with a NaN would leave it in batch norm for good, though its step is skipped."""
@@ -302,8 +307,8 @@ class WhitenedAdamW(Optimizer):
         if buffers := [b for name, b in self._model.named_buffers() if name.endswith(names)]:
             now = torch.cat([b.flatten().to(buffers[0].device, torch.float32) for b in buffers])
             last = self._run.statistics
-            last = last.to(now.device) if last is not None and last.shape == now.shape else 1.0
-            self._run.statistics = now = now.where(now.isfinite(), last)
+            last = last if last is not None and last.shape == now.shape else torch.ones_like(now)
+            self._run.statistics = now = now.where(now.isfinite(), last.to(now.device))
             for buffer, part in zip(buffers, now.split([b.numel() for b in buffers]), strict=True):
                 buffer.copy_(part.view_as(buffer))
 
@@ -336,9 +341,9 @@ def _add_decay(step: Tensor, weight: Tensor, start: Tensor, shrink: float) -> No
     step.add_((start - weight).mul_(shrink).clamp_(-most, most))
 
 
-def _adapt_stride(weight: Tensor, state: dict[str, Tensor], typical: float) -> None:
-    """A constant's steps lengthen while its gradient keeps its sign, and shorten in noise."""
+def _adapt_step_size(weight: Tensor, state: dict[str, Tensor], typical: float) -> None:
+    """A scalar's steps lengthen while its gradient keeps its sign, and shorten in noise."""
     first, stride = state["first_size"], state["stride"]
     steadiness = (state["exp_avg"].abs() / state["exp_avg_sq"].sqrt()).nan_to_num_(_STEADY)
-    stride.mul_((_STRIDE_PACE * (steadiness.clamp_(max=1) - _STEADY)).exp_())
+    stride.mul_((_STEP_SIZE_PACE * (steadiness.clamp_(max=1) - _STEADY)).exp_())
     stride.clamp_(first.clamp(max=typical), torch.maximum(first, weight.abs()).clamp_(min=typical))

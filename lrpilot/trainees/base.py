@@ -205,7 +205,7 @@ class LoneTrainee(Trainees):
     def _update(self, controls: Controls, step: Callable[[], Any]) -> None:
         """Once the gradients are there. `step` is the optimizer's, and may overwrite them."""
         limits = self.limits[0] if self.limits else Limits()
-        self.clipped = self.clipping_meter and self.clipping_meter.take()
+        self.clipped = self.clipping_meter.take() if self.clipping_meter else None
         if self.sampling:
             self.gradients = self.probe.gradients()
         if (pilot := self.pilot) is not None:

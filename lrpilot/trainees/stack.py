@@ -109,8 +109,8 @@ class Stack(ResidentTrainees):
     def _step_rows(self, batch: Tensor, controls: Tensor) -> Tensor:
         x, y = (part.unflatten(0, (self.size, -1)) for part in self._batch(batch))
         losses = example_losses(self._forward(x), y).flatten(1).mean(1)
-        grads = torch.autograd.grad(losses.sum(), self.leaves, materialize_grads=True)
-        self.grads = [_stored(grad).reshape(self.size, -1).contiguous() for grad in grads]
+        found = torch.autograd.grad(losses.sum(), self.leaves, materialize_grads=True)
+        self.grads = [_stored(grad).reshape(self.size, -1).contiguous() for grad in found]
         rates, momenta, limits = controls[:, :-3], controls[:, -3], controls[:, -2:]
         grads = self.grads
         if not self.task.optimizer.adaptive:

@@ -22,7 +22,8 @@ _VALUES = 256  # of each tensor, in a fingerprint
 
 
 def store_of(group: Any) -> Any:
-    return dist.PrefixStore("lrpilot", (group or dist.group.WORLD).get_group_store())
+    whole: Any = group or dist.group.WORLD
+    return dist.PrefixStore("lrpilot", whole.get_group_store())
 
 
 def _tensors(optimizer: Optimizer) -> list[Tensor]:

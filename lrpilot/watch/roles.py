@@ -113,7 +113,7 @@ def matched(model: nn.Module, option: str, patterns: Any, example: str) -> dict[
         raise UserError(f"{option} is {patterns!r}; it must be a dict such as {example}.")
     tensors = dict(model.named_parameters(remove_duplicate=False))
     names = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()} | tensors
-    chosen, problems = {}, []
+    chosen, problems = dict[int, Any](), []
     for pattern, value in patterns.items():
         matches = fnmatch.filter(names, pattern) or fnmatch.filter(names, f"{pattern}.*")
         chosen |= {id(names[name]): value for name in matches}

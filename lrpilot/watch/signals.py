@@ -53,7 +53,8 @@ def signals_of(row: list[float]) -> Signals:
     loss, losses, drop, slope, steps, unclipped, clipped = row
     return Signals(
         loss / losses if losses else None,
-        *((drop / steps, slope / steps) if steps else (None, None)),
+        drop / steps if steps else None,
+        slope / steps if steps else None,
         unclipped / clipped if 0 < unclipped < torch.inf and 0 < clipped < torch.inf else None,
     )
 

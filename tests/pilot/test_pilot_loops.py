@@ -253,3 +253,24 @@ def test_the_history_shows_the_weight_decay():
     last = optimizer.history[-1]
     again = Run(steps=100, steps_per_epoch=10).run(last["step"]).optimizer
     assert last["weight_decay"] == again.param_groups[0]["weight_decay"] > 0
+
+
+def test_settings_of_the_users_are_those_that_the_guards_and_the_records_go_by():
+    run = Run(steps=60, steps_per_epoch=5, weight_decay=0.02)
+    for group in run.optimizer.param_groups:
+        group["betas"] = (0.99, 0.99)
+    optimizer = run.run().optimizer
+    assert optimizer._controller.momentum == 0.99
+    assert {row["weight_decay"] for row in optimizer.history} == {0.02}
+    assert "momentum" not in optimizer.history[-1]
+    assert "weight decay" not in [panel.get_ylabel() for panel in optimizer.plot().axes]
+
+
+def test_a_rate_of_zero_everywhere_is_refused():
+    run = Run().run(2)
+    for group in run.optimizer.param_groups:
+        group["lr"] = 0.0
+    with pytest.raises(UserError, match="besides lrpilot sets"):
+        run.run(1)
+    with pytest.raises(UserError, match="nothing would learn"):
+        Run(lr_scale={"*": 0})
