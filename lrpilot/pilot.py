@@ -1,5 +1,6 @@
 """An optimizer with no settings: whitened AdamW, steered by a trained controller."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,6 +21,12 @@ from lrpilot.watch.ending import BestWeights
 from lrpilot.watch.probe import SampledWeights, any_gradient
 from lrpilot.watch.roles import embedding_tables, idle_networks, matched, roles_by_name
 from lrpilot.watch.signals import ClippingMeter
+
+
+def _never_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `torch.compiler.disable` alone, PyTorch 2.9 loses `self` in `torch.compile(step)`."""
+    disabled = torch.compiler.disable(method)
+    return functools.wraps(method)(lambda *args, **kwargs: disabled(*args, **kwargs))
 
 
 class Pilot(Steering, WhitenedAdamW):
@@ -78,7 +85,7 @@ class Pilot(Steering, WhitenedAdamW):
         )
         self._first_decision()
 
-    @torch.compiler.disable
+    @_never_compiled
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, loss: Tensor | float | None = None
     ) -> Any:

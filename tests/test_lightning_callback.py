@@ -141,7 +141,10 @@ def test_a_scheduler_of_the_modules_own():
     assert module.rates == expected
 
 
-def test_weight_averaging_takes_over_and_resumes(tmp_path):
+def test_weight_averaging_takes_over_and_resumes(tmp_path, monkeypatch):
+    if torch.__version__ < "2.10":  # whose SWALR stores a method in its state
+        monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+
     def averaging():
         return StochasticWeightAveraging(1e-3, swa_epoch_start=2, annealing_epochs=1)
 

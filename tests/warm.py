@@ -150,8 +150,10 @@ def _main():
     global _server
     del sys.path[:2]  # the working folder and this file's
     gc.disable()
+    path = list(sys.path)
     for name in LIBRARIES.split():
         importlib.import_module(name)
+    sys.path[:] = path  # PyTorch 2.9 adds a temporary folder
     sys.modules["setproctitle"].getproctitle()  # it finds the title's place by the first environ
     if sys.dont_write_bytecode:
         _compile_the_project()

@@ -48,7 +48,7 @@ class Controller:
             Band(calibrating=schedule.calibration_steps > 0) if schedule.kind == "all" else None
         )
         self.alarm = BlowUpAlarm() if back_off else None
-        self.actor, self.memory = actor, actor and actor.initial_state(1)
+        self.actor, self.memory = actor, actor.initial_state(1) if actor else None
         self.step = 0  # how many the optimizer has taken
         self.losses: list[float] = []  # of the current window
         self.history: list[dict[str, Any]] = []

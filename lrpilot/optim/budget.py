@@ -83,7 +83,7 @@ class _Count:
 
     def __call__(self, layer: nn.Module, inputs: Any, outputs: Any) -> None:
         first = outputs
-        while first is not None and isinstance(first, tuple | list | dict):
+        while first is not None and isinstance(first, (tuple, list, dict)):
             first = next(iter(first.values() if isinstance(first, dict) else first), None)
         if (
             isinstance(first, Tensor)

@@ -113,7 +113,9 @@ def test_compiled(part, plain):
         )
     assert_same(run.run().model, plain)
     assert len(graphs) <= 2
-    assert run.optimizer._run.uses["0"] == 32
+    # PyTorch 2.9 drops a hook's effects within a checkpoint, so the layers count as typical ones.
+    uncounted = "recomputing" in part and torch.__version__ < "2.10"
+    assert run.optimizer._run.uses["0"] == (256 if uncounted else 32)
 
 
 class Words(nn.Module):
