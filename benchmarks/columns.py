@@ -1,6 +1,7 @@
 """The methods of the suite. Each takes a task, a fresh model and its settings, as compare's do."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from torch import nn
@@ -48,15 +49,15 @@ def _muon(task, model, rate=1e-3):
     return _on_linear_schedule(task, MuonWithAdamW(param_groups(model), rate))
 
 
-def _pilot(task, model, checkpoint=None, without=None):
-    method = methods.pilot(task, model, checkpoint)
+def _pilot(task, model, checkpoint=None, without=None, keep_best=False):
+    method = methods.pilot(task, model, checkpoint, keep_best)
     if without:
         PARTS[without](method.optimizer)
     return method
 
 
 def _without_whitening(pilot):
-    pilot._direction = lambda entry, gradient: gradient
+    pilot._direction = lambda entry, gradient: gradient.clone()
 
 
 def _without_strides(pilot):
@@ -94,7 +95,12 @@ def _with_decay(task, model, rate, decay):
 _PILOT_LR = {"build": methods.pilot_lr, "code": code_keys.SCHEDULER}
 COLUMNS = {
     "pilot": Column("`Pilot`", _pilot, code_keys.OPTIMIZER),
-    "pilot-validated": Column("`Pilot`, validated", _pilot, code_keys.OPTIMIZER, validations=8),
+    "pilot-validated": Column(
+        "`Pilot`, validated",
+        functools.partial(_pilot, keep_best=True),
+        code_keys.OPTIMIZER,
+        validations=8,
+    ),
     "roles": Column("`PilotLR`, roles", **_PILOT_LR),
     "plain": Column("`PilotLR`, plain", **_PILOT_LR, roles=False),
     "validated": Column("`PilotLR`, validated", **_PILOT_LR, validations=8),

@@ -18,7 +18,7 @@ TEACHER = torch.randn(20, 5, generator=torch.Generator().manual_seed(0))
 
 def points(count):
     x = torch.randn(count, 20)
-    return x, (x @ TEACHER / 2).sin().mul(4).softmax(1).multinomial(1)[:, 0]
+    return x, (x @ TEACHER / 8).sin().mul(4).softmax(1).multinomial(1)[:, 0]
 
 
 def classifier(examples=4000, batch=32):
@@ -87,7 +87,7 @@ RECIPES = {
     "sequences": (sequences, torch.optim.Adafactor, 0.1),
     "margin softmax": (margin_softmax, functools.partial(torch.optim.SGD, momentum=0.9), 0.03),
     "six passes": (functools.partial(classifier, 1000), torch.optim.AdamW, 1e-2),
-    "batch 2": (functools.partial(classifier, batch=2), torch.optim.AdamW, 3e-3),
+    "batch 2": (functools.partial(classifier, batch=2), torch.optim.AdamW, 1e-2),
     "rare rows": (rare_rows, torch.optim.Adam, 3e-2),
     "adadelta": (classifier, torch.optim.Adadelta, 3.0),
     "adagrad": (classifier, torch.optim.Adagrad, 0.1),
@@ -121,4 +121,6 @@ def test_one_run_is_within_a_tenth_of_the_sweep(name):
     best = swept(
         name, [round(middle * factor, 6) for factor in (0.3, 1, 3)], lambda rate: mean(rate=rate)
     )
+    torch.manual_seed(0)
+    assert recipe()[2]() > 1.25 * best  # or the untrained model would pass
     assert max(mean(), mean(roles=True)) < 1.1 * best

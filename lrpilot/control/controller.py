@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # it imports torch, which `--help` should not wait for
     from lrpilot.control.actor import Actor
 
 BACK_OFF = 4.0  # a blow-up divides the level by this
+_LEAST_SHARE = 0.25  # see `Controller._job`
 
 Agree = Callable[[Any], Any]  # gives all ranks one value, since what each has seen may differ
 
@@ -54,6 +55,7 @@ class Controller:
         self.history: list[dict[str, Any]] = []
         self.first_plan: list[Any] = [schedule.total_steps, schedule.open_ended, schedule.max_lr]
         self.memorised = 0.0  # see `_overfitting`
+        self.job_start = 0  # the step at which the loss last rose so far that it must be a new one
         self.not_finite = 0  # losses in the whole run
         self.not_finite_in_a_row = 0
         self._controls: Controls | None = None
@@ -181,7 +183,7 @@ class Controller:
             # In a long run the level has been found after as many decisions as in a short one.
             stage = max(schedule.progress, schedule.share_at(schedule.decision))
             if validation.update(self.losses, schedule.level, stage > WARMUP_SHARE):
-                self.memorised = 0.0
+                self.memorised, self.job_start = 0.0, self.step
         if validation.worsening and (held := self._without_climb(action)) != action:
             action, guards = held, ["worsening validation"]
         if self.band:
@@ -222,7 +224,7 @@ class Controller:
         has_climbed = schedule.share_at(schedule.decision) >= QUICK_PROGRESS
         if has_climbed and not self.validation.worsening:
             now = schedule.level * math.exp(schedule.offsets.get("level_offset", 0.0))
-            floor = band.lowest_level(now, self._steps_in_sight()) * (1 - self._overfitting())
+            floor = band.lowest_level(now, *self._job()) * (1 - self._overfitting())
             if (floor := min(floor, schedule.max_lr) / offset) > level:
                 level, cause = floor, "short step"
         update_ratio = self.observer.weights.update_ratio(schedule.level)
@@ -240,12 +242,18 @@ class Controller:
         reached = min(1.0, max(-1.0, exponent))
         return reached, schedule.action_range ** (exponent - reached)
 
-    def _steps_in_sight(self) -> int:
-        """The run's length, but less where it may be stopped at any time."""
+    def _job(self) -> tuple[int, float]:
+        """The present job's length, and the share of the level that the decay has left for it.
+
+        A new loss is a new run, of the steps that are left. The length is less where the run may
+        be stopped at any time.
+        """
         schedule, left = self.schedule, self.schedule.total_steps - self.schedule.end
         if schedule.open_ended or schedule.starts_quickly:
             left = min(left, max(100, schedule.end))
-        return min(schedule.planned_steps, self.step + left)
+        steps = min(schedule.planned_steps, self.step + left)
+        share = max(_LEAST_SHARE, 1 - self.job_start / steps, schedule.shape(self.job_start))
+        return steps - self.job_start, min(1.0, share)
 
     def _overfitting(self) -> float:
         """From 0 to 1: how strong the evidence of it is.

@@ -152,13 +152,16 @@ class Band:
     def highest_level(self, traits: OptimizerTraits, momentum: float) -> float:
         return self._level_for(self._most_drop(traits, momentum))
 
-    def lowest_level(self, level: float, steps: int) -> float:
-        """For a run of this length. Short steps are too short only while they lead downhill."""
+    def lowest_level(self, level: float, steps: int, share: float) -> float:
+        """For so many steps, which start at that `share` of the level.
+
+        Short steps are too short only while they lead downhill.
+        """
         if not self.moves:
             return _LEAP**2 * level
         if self.direction > _DOWNHILL:
             return 0.0
-        drop = _LEAST_DROP / math.sqrt(max(steps, _SHORTEST))
+        drop = _LEAST_DROP / math.sqrt(max(steps, _SHORTEST)) / share
         return -self.direction * min(self._level_for(drop), _LEAP * level)
 
     def bounded_level(self, level: float, update_ratio: float) -> float:

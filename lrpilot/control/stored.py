@@ -21,7 +21,8 @@ from lrpilot.errors import UserError
 LAYOUT = {
     "run": (
         "",
-        "last_epoch=step losses history first_plan memorised not_finite not_finite_in_a_row",
+        """last_epoch=step losses history first_plan memorised job_start not_finite
+        not_finite_in_a_row""",
     ),
     "schedule": (
         "schedule",

@@ -114,6 +114,24 @@ class InTurns(Switched):
         return self.losses(self.taken)[self.taken // 30 % 2]
 
 
+class Late(Switched):
+    """The first loss has been learned at a low rate, and the second is hard to fit."""
+
+    steps = 400
+
+    @staticmethod
+    def build():
+        torch.manual_seed(0)
+        layers = [nn.Linear(8, 48), nn.GELU(), nn.Linear(48, 48), nn.GELU(), nn.Linear(48, 5)]
+        return nn.Sequential(*layers)
+
+    def losses(self, number):
+        x = batch(number % 20)[0]
+        logits, guess = self.model(x).split(4, 1)
+        first = F.cross_entropy(logits, x[:, :4].argmax(1))
+        return torch.stack([first, F.mse_loss(guess, 5 * x[:, 4:5] * x[:, 5:6])])
+
+
 class Masked(Run):
     steps, build = 300, staticmethod(network)
 
@@ -172,6 +190,12 @@ def test_many_passes_do_no_harm_whether_it_is_told_of_them_or_not(kind, told):
 @pytest.mark.parametrize("kind", [Switched, InTurns])
 def test_a_change_of_loss_is_no_blow_up(kind):
     unharmed(kind)
+
+
+def test_a_new_loss_gets_a_rate_that_fits_it_in_the_steps_that_are_left():
+    run = Late(Late.build(), Late.steps)
+    first = run.held_out()
+    assert run.run().held_out() < 0.1 * first  # the floor of a whole run leaves 0.2
 
 
 @pytest.mark.parametrize("kind", [Masked, Clamped])

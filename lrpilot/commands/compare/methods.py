@@ -116,9 +116,11 @@ def pilot_lr(
     )
 
 
-def pilot(task: BaseTask, model: nn.Module, checkpoint: str | None = None) -> Method:
+def pilot(
+    task: BaseTask, model: nn.Module, checkpoint: str | None = None, keep_best: bool = False
+) -> Method:
     options = {"checkpoint": checkpoint, "process_group": False, **task.role_hints}
-    optimizer = Pilot(model, task.steps, task.steps_per_epoch, **options)
+    optimizer = Pilot(model, task.steps, task.steps_per_epoch, keep_best=keep_best, **options)
     return Method(
         optimizer,
         before_step=optimizer.observe,
