@@ -60,22 +60,15 @@ def a3c(metrics):
             [sys.executable, ROOT / "main.py", *TRAINING.split()], cwd=folder, check=True
         )
         metrics = next(folder.glob("logs/*_metrics.jsonl"))
-    records = [record for record in read_records(metrics) if record.get("val_loss")]
+    records = list(read_records(metrics))
+    played = [(r["episodes"], r["val_loss"]) for r in records if r["kind"] == "episode"]
+    tested = [(r["episodes"], r["val_loss_mean"]) for r in records if r["kind"] == "test"]
     figure, (panel,) = new_figure(1, 7, 3.6)
-    for kind, style in {
-        "episode": {
-            "ls": "",
-            "marker": ".",
-            "color": PALETTE[4],
-            "label": "a worker's, with noise",
-        },
-        "test": {"marker": "o", "color": ACCENT, "label": "the test process's, on fixed seeds"},
-    }.items():
-        points = [(r["episodes"], r["val_loss"]) for r in records if r["kind"] == kind]
-        panel.plot(*zip(*points, strict=True), **style)
+    panel.plot(*zip(*played, strict=True), ".", color=PALETTE[4], label="workers, exploring")
+    panel.plot(*zip(*tested, strict=True), "o-", color=ACCENT, label="test process, fixed seeds")
     panel.set(xlabel="episodes trained", ylabel="ResNet18's final validation loss", yscale="log")
     panel.set_title("A controller learns from scratch, by A3C")
-    panel.legend(title="Episodes", frameon=False)
+    panel.legend(frameon=False)
     plain_ticks(panel.yaxis)
     return figure
 

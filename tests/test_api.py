@@ -146,6 +146,8 @@ def test_a_flag_in_the_text_exists(page, parsers):
 @pytest.mark.parametrize("name", ["README.md", "docs/using.md"])
 def test_the_examples_learn(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("trained_models").mkdir()  # as `python main.py` leaves it
+    Path("trained_models/LRPilot-v0.best.dat").write_bytes(checkpoint.SHIPPED.read_bytes())
     torch.manual_seed(0)
     names = {}
     for code in blocks(ROOT / name, "python")[:2]:
