@@ -252,7 +252,8 @@ class Controller:
         if schedule.open_ended or schedule.starts_quickly:
             left = min(left, max(100, schedule.end))
         steps = min(schedule.planned_steps, self.step + left)
-        share = max(_LEAST_SHARE, 1 - self.job_start / steps, schedule.shape(self.job_start))
+        shape = schedule.shape(max(self.job_start, schedule.turn))
+        share = max(_LEAST_SHARE, 1 - self.job_start / steps, shape)
         return steps - self.job_start, min(1.0, share)
 
     def _overfitting(self) -> float:

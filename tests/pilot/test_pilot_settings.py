@@ -72,9 +72,11 @@ def test_a_rate_by_hand_is_refused_before_any_weight_moves(rate, steps):
     assert_same(run.model, before)
 
 
-def test_a_rate_of_0_for_all_groups_is_heeded():
+def test_a_rate_of_0_for_all_groups_moves_no_weight_and_is_not_silent():
     run = Run().run(5)
     before = weights_of(run.model)
     for group in run.optimizer.param_groups:
         group["lr"] = 0
-    assert_same(run.run(3).model, before)
+    with pytest.raises(UserError, match=r"pass max_lr.*lr_scale="):
+        run.run(3)
+    assert_same(run.model, before)
