@@ -42,6 +42,10 @@ class Reading:
         """The sample without its rows of gains and biases."""
         return self.sample[:, : len(self.weights_per_sample)].astype(np.float64)
 
+    @property
+    def finite_matrices(self) -> np.ndarray:
+        return np.nan_to_num(self.matrices, posinf=0.0, neginf=0.0)
+
     def whole(self, values: np.ndarray) -> float:
         """From [matrices, coordinates] of the sample, an estimate of the sum over all weights."""
         return float(self.weights_per_sample @ values.sum(axis=1))
@@ -114,7 +118,7 @@ class MotionFeatures:
         self, reading: Reading, schedule: Schedule, loss_scale: float, boosts: np.ndarray
     ) -> Features:
         """`boosts` says by how much controls other than the level lengthened each layer's step."""
-        weight, after, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
+        weight, after, gradient = reading.finite_matrices
         steps, adaptive = schedule.end - schedule.begin, schedule.traits.adaptive
         shape, rate = schedule.shape(schedule.end - 1), schedule.base_rate(schedule.end - 1)
         if self.start is None or self.start.shape != weight.shape:
@@ -217,7 +221,7 @@ class WeightFeatures:
         self, reading: Reading, schedule: Schedule, motion: MotionFeatures, rates: np.ndarray
     ) -> Features:
         """`rates` are those of the sampled step, by layer."""
-        weight, after, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
+        weight, after, gradient = reading.finite_matrices
         start, seen, weights_per_sample = motion.start, motion.seen, reading.weights_per_sample
         level, adaptive = schedule.level, schedule.traits.adaptive
         step, live = (after - weight) / rates[:, None], gradient != 0
@@ -281,7 +285,7 @@ class Observer:
         if (own := traits.momentum) is not None and (now := controls.momentum) is not None:
             boost *= math.sqrt((1 - now) / (1 + now) * (1 + own) / (1 - own))  # of a noisy step
         boosts = np.array([controls._replace(rate=boost).rate_of(role) for role in reading.roles])
-        of_matrices = boosts[: len(reading.matrices[0])]
+        of_matrices = boosts[: len(reading.weights_per_sample)]
         found = dict(zip(NETWORK_FEATURES, reading.network, strict=True))
         loss_scale = max(self.loss.scale, reading.least_loss_scale) / reading.clipping
         found |= self.motion.update(reading, schedule, loss_scale, of_matrices)

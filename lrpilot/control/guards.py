@@ -111,7 +111,7 @@ class Band:
 
     def read(self, reading: Reading, start: np.ndarray | None) -> None:
         """At a decision. `start` is the first sample of the weights."""
-        weights, after, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
+        weights, after, gradient = reading.finite_matrices
         self.sensitivity = self.clipping * reading.whole(np.abs(gradient * after))
         self.largest_weight = float(np.abs(after).max())
         self.moves = bool((after != weights).any() or not gradient.any())
@@ -177,7 +177,7 @@ class Band:
 
     def first_level(self, reading: Reading) -> float:
         """Of SGD, from the gradient of its calibration step."""
-        weights, _, gradient = np.nan_to_num(reading.matrices, posinf=0.0, neginf=0.0)
+        weights, _, gradient = reading.finite_matrices
         pull, size = (reading.whole(np.square(part)) for part in (gradient, weights))
         by_loss = _FIRST_DROP * self.loss_scale / (self.clipping * pull) if pull else 0.0
         by_weights = 0.1 * _SAFE_UPDATE_RATIO * math.sqrt(size / pull) if pull else 0.0

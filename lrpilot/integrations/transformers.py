@@ -119,9 +119,8 @@ class PilotMixin(_Trainer):
         hold_ending(self.pilot)
         self.pop_callback(_Plan)
         self.pop_callback(_End)
-        self.callback_handler.callbacks.insert(
-            0, _End(self.pilot)
-        )  # the others may export the model
+        # First, since the others may export the model.
+        self.callback_handler.callbacks.insert(0, _End(self.pilot))
         self.add_callback(_Plan(self.pilot, self.decay_on_stop))  # last, to hear all the others
         return self.lr_scheduler
 

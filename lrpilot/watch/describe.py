@@ -11,10 +11,10 @@ from lrpilot.optim.origin import learning, looks_trained, typical_size
 from lrpilot.optim.setup import names_of
 from lrpilot.optim.shards import whole
 from lrpilot.optim.step import WhitenedAdamW
-from lrpilot.watch.groups import own_rate
+from lrpilot.watch.groups import first_momentum, own_rate
 from lrpilot.watch.nesting import algorithm_of, innermost
 from lrpilot.watch.probe import role_of
-from lrpilot.watch.traits import Traits, momentum_of, traits_of
+from lrpilot.watch.traits import Traits, traits_of
 
 _FEW, _MOST_BOOST = 4, 6.0
 _TOWARD_START = 10.0  # pretrained weights move that much less, and lose nothing by going back
@@ -27,7 +27,7 @@ def describe(
     if isinstance(optimizer, WhitenedAdamW):
         return _describe_pilot(optimizer)
     step, groups = step or traits_of(optimizer), innermost(optimizer).param_groups
-    momenta = [group.get("initial_momentum", momentum_of(group)) for group in groups]
+    momenta = list(map(first_momentum, groups))
     first = momenta[0] if step.has_momentum and 0 < momenta[0] < 1 else 0.0
     has_roles = any(map(role_of, groups))
     # The schedule takes momentum to be summed as in SGD, or averaged as in Adam. With a train mode,

@@ -23,7 +23,7 @@ def own_rate(group: Group) -> float:
     return float(group["initial_lr" if "initial_lr" in group else "lr"])
 
 
-def _first_momentum(group: Group) -> float:
+def first_momentum(group: Group) -> float:
     return group["initial_momentum"] if "initial_momentum" in group else momentum_of(group)
 
 
@@ -165,7 +165,7 @@ class GroupWriter:
         groups = self.optimizer.param_groups
         if momentum is None and "initial_momentum" not in groups[0]:
             return
-        own = _first_momentum(groups[0])
+        own = first_momentum(groups[0])
         for group in groups:  # all before any is written, since they may share a tensor
             if "initial_momentum" not in group:
                 given = momentum_of(group)
