@@ -138,6 +138,7 @@ def count(build, ranks=1, pretrained=False):
     with (
         _sharded(model, ranks) if ranks > 1 else contextlib.nullcontext(),
         mock.patch.multiple(origin, _has_structure=lambda _: pretrained, _size=lambda _: 0.02),
+        mock.patch.object(origin, "feeds_softmax", return_value=True),
         mock.patch.object(setup, "check"),
         mock.patch.object(dist, "get_backend", return_value="gloo"),
         mock.patch.multiple(dist, all_reduce=counter.collective, broadcast=counter.collective),

@@ -124,8 +124,7 @@ class Pilot(Steering, WhitenedAdamW):
         if deciding:
             reading = self._sampled.reading([before, probe.weights(self.state), gradient])
             reading.has_gradient = has_gradient
-            if (traits := controller.schedule.traits).pretrained != self._run.pretrained:  # a thaw
-                controller.set_traits(traits._replace(pretrained=self._run.pretrained))
+            self.tell_traits(controller)
             self._decide(reading)
         self.recover(blew_up, controller.not_finite_in_a_row, controller.may_go_back)
         if self._best:

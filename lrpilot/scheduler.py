@@ -43,8 +43,7 @@ class PilotLR(Steering, LRScheduler):
         max_lr: no group's rate ever exceeds this.
         validate: for controllers that observe validation data. Returns the validation loss and the
             logits, for the same examples in the same order every time.
-        back_off: cut the rate at once when the loss blows up, and lower it when the
-            validation loss shows overfitting.
+        back_off: cut the rate at once when the loss blows up, and lower it when the run overfits.
         process_group: the ranks that must agree. None is those that share the weights, and False
             this one alone.
         momentum: False keeps the optimizer's own.

@@ -17,8 +17,8 @@ from lrpilot.control.controller import Controller, alone
 from lrpilot.control.controls import VECTOR_ROLES
 from lrpilot.control.features import Reading
 from lrpilot.control.formulations import ENV_IDS, make_schedule
+from lrpilot.control.overfitting import MOST_BRAKES
 from lrpilot.control.schedule import Controls, OptimizerTraits
-from lrpilot.control.validation import MOST_BRAKES
 from lrpilot.errors import UserError
 from lrpilot.fields import COUNT, POSITIVE
 from lrpilot.optim.step import is_fixed

@@ -13,8 +13,8 @@ from support import swept
 from torch import nn
 
 from lrpilot import PilotLR, checkpoint, param_groups
+from lrpilot.control.overfitting import BRAKE, MOST_BRAKES, Validation
 from lrpilot.control.schedule import warmup_and_decay
-from lrpilot.control.validation import BRAKE, MOST_BRAKES, Validation
 from lrpilot.data import load_splits
 
 STEPS = 320

@@ -28,8 +28,11 @@ def pretrained():
 
 
 def with_batch_norm():
+    """A bias before the norm would follow rounding errors, which differ between machines."""
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 1))
+    return nn.Sequential(
+        nn.Linear(8, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 1)
+    )
 
 
 def run(kind=None, build=network, total=STEPS, loop=(), **options):

@@ -15,6 +15,7 @@ from lrpilot.control.controls import CONTROLS, EVEN, ROLES
 from lrpilot.control.features import Observer, Reading, step_features
 from lrpilot.control.formulations import as_steered
 from lrpilot.control.guards import CALIBRATION, SLACK, Band, BlowUpAlarm, Limits, Signals
+from lrpilot.control.overfitting import Memorising, Validation, overconfidence
 from lrpilot.control.schedule import (
     QUICK_PROGRESS,
     WARMUP_SHARE,
@@ -22,7 +23,6 @@ from lrpilot.control.schedule import (
     OptimizerTraits,
     Schedule,
 )
-from lrpilot.control.validation import Validation
 
 if TYPE_CHECKING:  # it imports torch, which `--help` should not wait for
     from lrpilot.control.actor import Actor
@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # it imports torch, which `--help` should not wait for
 BACK_OFF = 4.0  # a blow-up divides the level by this
 _CARRIED = 8  # steps of a window that also count in the next, since the first ones are so short
 _AROUND_A_PASS = 32  # the most steps, on each side of its end, whose losses are compared
+_MOST_BRAKE = 2.0  # memorising divides PilotLR's level by at most this, at one decision
 _LEAST_SHARE = 0.25  # see `Controller._phase`
 
 Agree = Callable[[Any], Any]  # gives all ranks one value, since what each has seen may differ
@@ -47,6 +48,7 @@ class Controller:
 
     def __init__(self, schedule: Schedule, back_off: bool, actor: "Actor | None" = None) -> None:
         self.schedule, self.observer, self.validation = schedule, Observer(), Validation()
+        self.memorising = Memorising()
         self.band = (
             Band(calibrating=schedule.calibration_steps > 0) if schedule.kind == "all" else None
         )
@@ -210,15 +212,16 @@ class Controller:
         schedule, validation, factor = self.schedule, self.validation, 1.0
         action, guards = schedule.numbers(action), list[str]()
         if self.band and self.alarm:
-            # In a long run the level has been found after as many decisions as in a short one.
-            stage = max(schedule.progress, schedule.share_at(schedule.decision))
-            if validation.update(self.losses, schedule.level, stage > WARMUP_SHARE):
-                self.memorised, self.phase_start = 0.0, self.step
+            self._watch_for_overfitting(self.band)
         if validation.worsening and (held := self._without_climb(action)) != action:
             action, guards = held, ["worsening validation"]
         if self.band:
             action[0], factor = self._within_band(self.band, action, guards)
-        *action, factor, schedule.decay_share = agree([*action, factor, self._decay_share()])
+        decays = schedule.traits.is_pilot and schedule.traits.decay_unit
+        boost = self._excess_fit() if decays else 1.0
+        *action, factor, share, boost = agree([*action, factor, self._decay_share(), boost])
+        schedule.decay_share, schedule.decay_boost = share, boost
+        guards += ["memorising"] * (boost > 1)
         schedule.rescale(factor)
         schedule.act(action, noise)
         self._record(
@@ -228,8 +231,20 @@ class Controller:
             rescaled=None if factor == 1 else factor,
             ceiling=validation.ceiling if validation.brakes else None,
             decay_share=schedule.traits.decay_unit and schedule.decay_share,
+            decay_boost=boost if boost > 1 else None,
         )
         self.losses = []
+
+    def _watch_for_overfitting(self, band: Band) -> None:
+        schedule = self.schedule
+        # In a long run the level has been found after as many decisions as in a short one.
+        stage = max(schedule.progress, schedule.share_at(schedule.decision))
+        if self.validation.update(self.losses, schedule.level, stage > WARMUP_SHARE):
+            self.memorised, self.phase_start = 0.0, self.step
+            if band.loss > self.memorising.held_out:  # a smaller rise may be the decay's work
+                self.memorising = Memorising()
+        if schedule.steps_per_epoch:
+            self.memorising.update(self.losses, self.step, schedule.steps_per_epoch)
 
     def _without_climb(self, action: list[float]) -> list[float]:
         schedule, (first, *rest) = self.schedule, action
@@ -262,8 +277,9 @@ class Controller:
             ("long step", band.highest_level(schedule.traits, self.momentum) / offset),
             ("step bound", band.bounded_level(schedule.level, update_ratio)),
             ("overfitting", self.validation.ceiling),
+            ("memorising", self._braked_level()),
         ):
-            if ceiling < level:
+            if ceiling < level and not math.isclose(ceiling, level):
                 level, cause = ceiling, name
         guards += [cause] if cause else []
         if level > max(wanted, schedule.bounds[1]):  # `rescale` raises that bound too
@@ -291,15 +307,34 @@ class Controller:
 
         A step lowers the loss of its own batch by its drop, more than that of any other. Summed
         over the steps, that is the share of the training loss that the run has `memorised`. A run
-        from scratch on one batch may well be meant to fit it exactly, and a fine-tuning is not.
+        from scratch on one batch may well be meant to fit it exactly, unless it classifies.
         """
-        steps = self.schedule.steps_per_epoch
-        if self.validation.brakes:
+        steps, traits = self.schedule.steps_per_epoch, self.schedule.traits
+        if self.validation.brakes or self._excess_fit() > 1:
             return 1.0
         if not steps or self.step < steps:
             return 0.0
-        tunes = self.schedule.traits.pretrained or self.schedule.traits.adapts
-        return min(1.0, self.memorised) * (1.0 if tunes else 1 - 1 / max(1, steps))
+        generalises = traits.pretrained or traits.adapts or traits.classifies
+        return min(1.0, self.memorised) * (1.0 if generalises else 1 - 1 / max(1, steps))
+
+    def _excess_fit(self) -> float:
+        """By how much the training loss is too low for what new data would give; at least 1.
+
+        `Pilot` answers it with more weight decay, and `PilotLR` with a lower level.
+        """
+        band, steps = self.band, self.schedule.steps_per_epoch
+        if not (steps and self.alarm and band and band.loss_floor_is_zero and band.loss > 0):
+            return 1.0
+        excess = self.memorising.excess(band.loss, band.highest_loss)
+        if self.schedule.traits.classifies:
+            return max(excess, overconfidence(band.loss, band.highest_loss, steps))
+        return excess
+
+    def _braked_level(self) -> float:
+        """Unlike a decay, brakes add up over the decisions. So each needs fresh evidence."""
+        brakes = self.memorising.is_clear and not self.schedule.traits.is_pilot
+        excess = min(self._excess_fit(), _MOST_BRAKE) if brakes else 1.0
+        return self.schedule.level / excess if excess > 1 else math.inf
 
     def _decay_share(self) -> float:
         """AdamW's decay moves no weight by more than half of a typical step, as Pilot's does."""
@@ -347,6 +382,7 @@ class Controller:
                 match entry["reason"]:
                     case "decision":
                         schedule.end, schedule.decay_share = step, entry.get("decay_share", 1.0)
+                        schedule.decay_boost = entry.get("decay_boost", 1.0)
                         schedule.act(entry["action"])
                     case "back-off":
                         schedule.back_off(entry.get("cut", BACK_OFF))

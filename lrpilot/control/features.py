@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from lrpilot.control.controls import ROLES
+from lrpilot.control.overfitting import Validation
 from lrpilot.control.rules import FEATURES, NETWORK_FEATURES, OBSERVATION_BOUND
 from lrpilot.control.schedule import QUICK_PROGRESS, QUICK_STEPS, Schedule
-from lrpilot.control.validation import Validation
 
 Features = dict[str, float]
 TINY = 1e-30

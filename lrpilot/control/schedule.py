@@ -48,6 +48,7 @@ class Controls(NamedTuple):
     factors: tuple[float, ...] = EVEN  # on the rate, for each of ROLES
     momentum: float | None = None  # None keeps the optimizer's own
     weight_decay: float | None = None  # of the matrices; likewise
+    decay_boost: float = 1.0  # which `weight_decay` includes: see `WhitenedAdamW._add_decay`
 
     def rate_of(self, role: str | None, scale: float = 1.0, most: float = math.inf) -> float:
         """Of a group, which may have a factor of its own. `most` is the user's `max_lr`."""
@@ -70,6 +71,7 @@ class OptimizerTraits(NamedTuple):
     is_pilot: bool = False
     pretrained: bool = False  # the weights that learn
     adapts: bool = False  # frozen weights that they work with are, as under LoRA
+    classifies: bool = False  # the model ends in a softmax; known to Pilot alone
 
 
 @dataclass
@@ -95,6 +97,7 @@ class Schedule:
     offsets: dict[str, float] = field(default_factory=dict)
     previous_offsets: dict[str, float] = field(default_factory=dict)
     decay_share: float = 1.0  # of `full_weight_decay`: as much as the run's overfitting calls for
+    decay_boost: float = 1.0  # a further factor, once the data is being memorised
     last_action: float = 0.0
     scale: float = 1.0  # all that `rescale` has done
     decision: int = 0  # how many have been made
@@ -120,11 +123,13 @@ class Schedule:
             momentum = traits.momentum ** (1 / value["momentum"])  # scales its time constant
             if not traits.adaptive:  # SGD sums the gradients that Adam averages
                 offset *= (1 - momentum) / (1 - traits.momentum)
+        decay = self.decay_share * self.decay_boost * value["decay"] * self.full_weight_decay
         return Controls(
             min(self.base_rate(step) * offset, self.bounds[1], self.max_lr),
             tuple(value[role] for role in ROLES) if traits.has_roles else EVEN,
             momentum,
-            traits.decay_unit and self.decay_share * value["decay"] * self.full_weight_decay,
+            traits.decay_unit and decay,
+            self.decay_boost,
         )
 
     def base_rate(self, step: int) -> float:

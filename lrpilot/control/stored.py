@@ -28,8 +28,8 @@ LAYOUT = {
         "schedule",
         """kind total_steps decisions action_range first_level steps_per_epoch max_lr open_ended
         discrete quick_start probes=calibration_steps level previous_level offsets
-        previous_offsets decay_share last_action scale decision begin end waited turn height ramp
-        decaying=cooling_down""",
+        previous_offsets decay_share decay_boost last_action scale decision begin end waited turn
+        height ramp decaying=cooling_down""",
     ),
     "band": (
         "band",
@@ -42,6 +42,7 @@ LAYOUT = {
         "validation",
         "values ceiling brakes pending recent anchor positive lowest latest best gap first_gap",
     ),
+    "memorising": ("memorising", "recent noise gap error held_out"),
     "predictions": ("observer", "predictions"),
     "loss": ("observer.loss", "first last mean log_mean log_best"),
     "motion": (
@@ -52,7 +53,7 @@ LAYOUT = {
     "weights": ("observer.weights", "gradient step_per_rate size"),
 }
 TRAITS = """rate adaptive momentum has_roles first_momentum gain_boost decay_unit plain_steps is_sgd
-    is_pilot pretrained adapts"""
+    is_pilot pretrained adapts classifies"""
 
 
 def _names(keys: str) -> dict[str, str]:
@@ -85,7 +86,7 @@ def controller_from(state: dict[str, Any], **known: Any) -> Controller:
     blank = Schedule(state["schedule"]["kind"], traits, 0, 0, 0.0, 0.0)
     controller = Controller(blank, back_off=state["alarm"] is not None)
     for section, (path, keys) in LAYOUT.items():
-        stored = state[section] or {}
+        stored = state.get(section) or {}
         for key, name in _names(keys).items():
             if key in stored:
                 value = stored[key]

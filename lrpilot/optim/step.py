@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lrpilot.control.controller import Controller
 from lrpilot.control.controls import VECTOR_ROLES
 from lrpilot.control.guards import STEP_MEMORY
 from lrpilot.control.schedule import Controls
@@ -26,6 +27,7 @@ DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-15, "weight_decay": 0.0}
 _NORM_MEMORY = 0.9  # of the gradient's usual norm
 _LEAST_NORM = 1e-12  # clipped to less, a gradient would sink under Adam's epsilon
 _MOST_DECAY = 0.5  # weight decay moves a weight by at most this times its matrix's mean step
+_MOST_SHRINK = 0.15  # the share of a weight that a boosted decay may take at once
 # After _FIRST_STEPS, the decay of _DECAY_EVERY steps is applied at once, which saves operations.
 _FIRST_STEPS, _DECAY_EVERY = 100, 5
 _STEADY = 0.4  # a scalar's momentum over its gradient's size; noise gives 0.2, and one sign 1
@@ -81,6 +83,7 @@ class WhitenedAdamW(Optimizer):
     """`tables` names the model's embeddings. A group's "scale" is a factor on its rate."""
 
     _layout: chunks.Layout | None = None
+    _decay_boost = 1.0
 
     def __init__(
         self, groups: list[dict[str, Any]], model: nn.Module, tables: Collection[str]
@@ -101,6 +104,7 @@ class WhitenedAdamW(Optimizer):
         return [Entry(i, *pair) for i, pair in enumerate(pairs)]
 
     def set_controls(self, controls: Controls, max_lr: float = math.inf) -> None:
+        self._decay_boost = controls.decay_boost
         for group in self.param_groups:
             group["lr"] = controls.rate_of(group.get("role"), group.get("scale", 1.0), max_lr)
             if controls.momentum is not None and not is_fixed(group, "momentum"):
@@ -108,6 +112,12 @@ class WhitenedAdamW(Optimizer):
             steered = group.get("role") not in VECTOR_ROLES and not is_fixed(group, "weight_decay")
             if controls.weight_decay is not None and steered:
                 group["weight_decay"] = controls.weight_decay
+
+    def tell_traits(self, controller: Controller) -> None:
+        """Those that only the gradients show. A thaw may change them."""
+        run, known = self._run, controller.schedule.traits
+        if (now := known._replace(pretrained=run.pretrained, classifies=run.classifies)) != known:
+            controller.set_traits(now)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
@@ -137,12 +147,12 @@ class WhitenedAdamW(Optimizer):
                 _whitened(work, clip, sketching=True)
             _refresh(works)
         sketching, refreshing = whitening.due(run.age)
-        skipped, sums = 1 - (finite := clip.sign()), []
+        skipped, sums = 1 - (finite := clip.sign().float()), []
         for some in by_dtype:
             counts = [count for work in some for count in work.of("step")]
             torch._foreach_add_(counts, [finite.to(counts[0])] * len(counts))
             products = [x for work in some for x in self._propose(work, clip, skipped, sketching)]
-            sums.append(torch.stack(products).view(-1, 2).sum(0, dtype=torch.float32))
+            sums.append(_precise(torch.stack(products)).view(-1, 2).sum(0))
         signals = _total(sums, by_dtype)
         excess = (signals[0].abs_() / most_drop).fmax(_ONE)  # also 1 for NaN
         for some in by_dtype:
@@ -217,7 +227,7 @@ class WhitenedAdamW(Optimizer):
     def _clip_spike(self, by_dtype: list[list[Work]]) -> Tensor:
         """The factor on the gradients. A spike would swell the moments. NaN and inf give 0."""
         lists = ([gradient for work in some for gradient in work.gradients] for some in by_dtype)
-        norms = [torch.stack(torch._foreach_norm(gradients)).float() for gradients in lists]
+        norms = [_precise(torch.stack(torch._foreach_norm(gradients))) for gradients in lists]
         norm = _total([torch.dot(each, each) for each in norms], by_dtype).sqrt_()
         run = self._run
         # `most_norm` is SPIKE times a moving average of the clipped norms that were not tiny.
@@ -234,7 +244,7 @@ class WhitenedAdamW(Optimizer):
         gradients, directions = work.among(scratch.gradients), work.among(scratch.directions)
         torch._foreach_zero_(steps)  # fused AdamW takes them for weights, and so leaves its step
         _adam(work, directions, skipped.to(scratch.gradient.device))
-        rates = [float(entry.group["lr"]) for entry in work.entries]
+        rates = [float(group["lr"]) * run.step_scales.get(i, 1.0) for i, group, _ in work.entries]
         if scalars := [i for i, state in enumerate(work.states) if "stride" in state]:
             step_sizes = [work.states[i]["stride"] for i in scalars]
             torch._foreach_mul_([steps[i] for i in scalars], step_sizes)
@@ -259,12 +269,13 @@ class WhitenedAdamW(Optimizer):
 
         It moves no weight by more than half of a typical step. So it shrinks what the gradient's
         noise leaves in doubt, and cannot hold a weight against a steady gradient.
+
+        Memorising is such a gradient. So a boost lifts that limit by its square, and counts twice
+        for the output layer, which sets how sure the predictions are.
         """
-        decayed, chunk = set(self._run.decayed), work.chunk
+        decayed, chunk, boost = set(self._run.decayed), work.chunk, self._decay_boost
         shrinks = [
-            times * group["lr"] * group["weight_decay"] * (position in decayed)
-            if not is_fixed(group, "weight_decay")
-            else 0.0
+            times * _shrink_of(group, boost, times) * (position in decayed)
             for position, group, _ in work.entries
         ]
         if not any(shrinks):
@@ -282,7 +293,8 @@ class WhitenedAdamW(Optimizer):
         torch._foreach_sub_(pulls, work.weights)
         torch._foreach_mul_(pulls, shrinks)
         if batches:
-            torch._foreach_mul_(bounds, [times * _MOST_DECAY / each.shape[1] for each in batches])
+            most = times * _MOST_DECAY * boost**2
+            torch._foreach_mul_(bounds, [most / each.shape[1] for each in batches])
             for batch, low, high in zip(batches, torch._foreach_neg(bounds), bounds, strict=True):
                 batch.clamp_(low, high)
         torch._foreach_add_(work.gradients, pulls)
@@ -344,6 +356,17 @@ class WhitenedAdamW(Optimizer):
         """For a new run of the same model."""
         self.state.clear()
         self._run, self._layout = Run(), None
+
+
+def _shrink_of(group: dict[str, Any], boost: float, times: int) -> float:
+    """The share of a weight that Pilot's own decay takes in a step."""
+    shrink = 0.0 if is_fixed(group, "weight_decay") else group["lr"] * group["weight_decay"]
+    boosted = shrink * boost if group.get("role") == "output" else shrink
+    return max(shrink / boost, min(boosted, _MOST_SHRINK / times))
+
+
+def _precise(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _laid_out(values: Tensor, like: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from lrpilot.watch.traits import Group, momentum_of
 NamedRates = Callable[[Controls, float], dict[str, float]]
 
 _WHERE_RECORDED = (
-    *("momentum", "weight_decay", "ceiling"),
+    *("momentum", "weight_decay", "decay_boost", "ceiling"),
     *("total_steps", "max_lr", "until", "factors", "action"),
 )
 

@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lrpilot.control.validation import VALIDATIONS
+from lrpilot.control.overfitting import VALIDATIONS
 from lrpilot.watch import ddp_join, replicas
 
 _KEPT_PROPOSALS = 1000

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lrpilot.control.guards import Signals
-from lrpilot.control.validation import VALIDATIONS
+from lrpilot.control.overfitting import VALIDATIONS
 
 # A GPU's loss is read this many steps later, when its copy has long arrived. The lag is fixed, and
 # not "whenever it is ready", so that all ranks and all repeats act on the same step.

@@ -33,14 +33,14 @@ class Side:
 
 
 class Weight:
-    def __init__(self, weight, group, sides, start, decays, step_size, typical):
+    def __init__(self, weight, group, sides, start, decays, step_size, typical, scale):
         """`sides` are the first ones. The decay pulls toward `start`. Scalars have a step size."""
         self.source, self.group, self.start, self.decays = weight, group, start, decays
         self.value, self.typical = weight.detach().double().clone(), typical
         self.left, self.right = (side and Side(side) for side in sides)
         self.exp_avg = self.exp_avg_sq = self.average = torch.zeros_like(self.value)
         self.first_size = self.step_size = step_size
-        self.count = 0
+        self.scale, self.count = scale, 0  # the first is below 1 for a small pretrained matrix
 
     def direction(self, gradient, sketching):
         if not (self.left or self.right):
@@ -61,11 +61,17 @@ class Weight:
         self.exp_avg = beta1 * self.exp_avg + (1 - beta1) * direction
         self.exp_avg_sq = beta2 * self.exp_avg_sq + (1 - beta2) * direction**2
         denominator = (self.exp_avg_sq / (1 - beta2**self.count)).sqrt() + self.group["eps"]
-        step = -self.group["lr"] * self.exp_avg / (1 - beta1**self.count) / denominator
+        step = -self.group["lr"] * self.scale * self.exp_avg / (1 - beta1**self.count) / denominator
         return step if self.step_size is None else step * self.step_size / self.typical
 
-    def decay(self, step, times):
-        most, shrink = step.abs().mean() / 2, self.group["lr"] * self.group["weight_decay"]
+    def decay(self, step, times, boost):
+        """The group's weight decay already includes the boost once."""
+        most, usual = (
+            boost**2 * step.abs().mean() / 2,
+            self.group["lr"] * self.group["weight_decay"],
+        )
+        boosted = usual * boost if self.group["role"] == "output" else usual
+        shrink = max(usual / boost, min(boosted, 0.15 / max(times, 1)))
         return times * (shrink * (self.start - self.value)).clamp(-most, most)
 
     def adapt_size(self):
@@ -79,7 +85,7 @@ class LiteralStep:
     def __init__(self, weights):
         self.weights, self.steps, self.usual_norm = weights, 0, None
 
-    def step(self, gradients, most_drop):
+    def step(self, gradients, most_drop, boost):
         """Returns the drop and the slope. A gradient is None for a weight that sits this out."""
         self.steps += 1
         pairs = [
@@ -109,7 +115,7 @@ class LiteralStep:
         times = 1 if self.steps <= 100 else 5 * (self.steps % 5 == 0)
         for weight, step in steps.items():
             fixed = "weight_decay" in weight.group.get("fixed", "")
-            step = step + weight.decay(step, times) * (weight.decays and not fixed)
+            step = step + weight.decay(step, times, boost) * (weight.decays and not fixed)
             step = step * min(1, most_drop / drop)
             step = step - fixed * weight.group["lr"] * weight.group["weight_decay"] * weight.value
             weight.value = weight.value + step

@@ -40,7 +40,8 @@ def literal_twin(optimizer, model):
         state, sides = probe.state[twin], setup.whole_of(run.whiteners[i], twin)
         start, size = state.get("start", torch.zeros(())).double(), state.get("stride")
         size = None if size is None else size.double()
-        weights.append(Weight(weight, group, sides, start, i in run.decayed, size, run.typical))
+        decays, scale = i in run.decayed, run.step_scales.get(i, 1.0)
+        weights.append(Weight(weight, group, sides, start, decays, size, run.typical, scale))
     assert sum(bool(w.left) + bool(w.right) for w in weights) > 10
     return LiteralStep(weights)
 
@@ -65,7 +66,8 @@ def both_ways(model, steps, settings=lambda group: {}, check=lambda fast, litera
         for weight, gradient in zip(literal.weights, gradients, strict=True):
             weight.source.grad = None if gradient is None else gradient.clone()
         most_drop = 0.1 if step % 5 == 2 else math.inf
-        check(optimizer.descend(most_drop), literal.step(gradients, most_drop))
+        boost = optimizer._decay_boost = 4.0 if step % 3 == 1 else 1.0
+        check(optimizer.descend(most_drop), literal.step(gradients, most_drop, boost))
     return optimizer, literal.weights
 
 
@@ -95,6 +97,7 @@ def test_it_equals_the_literal_step(trained, small, layout, steps, settings, mon
     model = assorted(trained).double().to(memory_format=layout)
     optimizer, weights = both_ways(model, steps, settings, same_signals)
     assert (optimizer._run.pretrained, len(optimizer._layout.chunks) > 2) == (trained, not small)
+    assert any(weight.scale < 1 for weight in weights) == trained
     for weight in weights:
         torch.testing.assert_close(weight.source.detach(), weight.value, rtol=0, atol=1e-6)
 

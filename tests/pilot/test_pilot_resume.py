@@ -114,7 +114,10 @@ def test_a_stored_state_goes_on_as_it_did():
 def test_a_stored_state_keeps_its_best_weights_beside_an_idle_teacher(format):
     run, stored = loaded(f"pilot-state-{format}.pt", with_a_teacher())
     assert [row["step"] for row in run.optimizer.history] == stored["events"]
-    assert_same(run.run(1).model, stored["next"], 1e-5)
+    now = weights_of(run.run(1).model)
+    # The gradient of a bias before a norm is rounding error, which differs between machines.
+    del now["student.0.bias"], stored["next"]["student.0.bias"]
+    assert_same(now, stored["next"], 1e-5)
     assert_same(Run(with_a_teacher()).resume(run).run(1).model, run.run(1).model)
     kept, best = weights_of(validated(run, STEPS).model), stored["best"]
     if format == 1:  # which did not keep it

@@ -1,10 +1,12 @@
-"""The one reader of the validation loss: is it getting worse, and does the run overfit?"""
+"""Does the run overfit? `Validation` tells by the validation loss, and `Memorising` without it."""
 
 import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 VALIDATIONS = 4  # the latest is compared with the mean of the others
 BRAKE, MOST_BRAKES = 7.0, 2  # overfitting divides the level by the first, so many times at most
@@ -13,6 +15,13 @@ _LEAST_FIT, _ERRORS = 0.1, 2.5  # a change of its log must exceed 0.1, and 2.5 s
 _OVERFITS, _RECOVERS = 0.1, 0.5  # the shares of its fall that the validation loss follows
 _LEAST_GAIN = 0.03
 _LEAST_RISE = 0.3
+_SHORTEST_PASS, _AROUND = 4, 48  # steps. A fall is fitted to at most so many on each side
+_GAP_MEMORY, _CLEAR_GAP, _DOUBT = 0.75, 0.15, 1.5  # the last in standard errors
+_SAME_ORDER = 0.7  # the correlation of two passes' losses that shows unshuffled data
+_NOISY = 0.3  # a held-out loss below this share of the first one shows data with little noise
+_SURE = 0.01  # of its first loss. Below that, a classifier has little to gain and much to lose
+_SHORT_PASS = 10  # steps. In a shorter one a fall is seen late, or not at all
+_MOST_EXCESS = 5.0
 
 
 @dataclass
@@ -99,3 +108,69 @@ class Validation:
                 self.ceiling, self.brakes = math.inf, 0
         if self.anchor is None or validation < self.anchor[0]:
             self.anchor = [validation, *training]
+
+
+@dataclass
+class Memorising:
+    """Estimates the held-out loss from the training loss of a run that repeats its data.
+
+    A shuffled pass begins with examples seen half a pass ago, on average, and ends with ones seen
+    a pass and a half ago. So between two passes the loss falls by what has been memorised. Until
+    such falls add up, the training loss is still a held-out loss.
+    """
+
+    recent: list[float] = field(default_factory=list)  # training losses
+    noise: list[float] = field(default_factory=list)  # of those around the last end of a pass
+    gap: float = 0.0  # the sum of the recent falls, in the log of the loss
+    error: float = 0.0  # its standard error
+    held_out: float = 0.0  # 0 until the gap has been clear
+
+    @property
+    def is_clear(self) -> bool:
+        return self.gap > _CLEAR_GAP + _DOUBT * self.error
+
+    def update(self, window: Sequence[float], step: int, steps_per_epoch: float) -> None:
+        """Before each decision, with the training losses since the last. They end at `step`."""
+        if steps_per_epoch < _SHORTEST_PASS:
+            return
+        side, losses = int(min(0.75 * steps_per_epoch, _AROUND)), [*self.recent, *window]
+        self.recent, first = losses[-2 * side :], step - len(losses)
+        ends = range(max(1, int(first / steps_per_epoch)), int(step / steps_per_epoch) + 1)
+        for end in (round(passes * steps_per_epoch) for passes in ends):
+            if end - side >= first and step - len(window) < end + side <= step:
+                self._read_pass(np.array(losses[end - side - first : end + side - first]))
+
+    def _read_pass(self, losses: np.ndarray) -> None:
+        """Its end lies in the middle of these losses. A fall is fitted beside a smooth trend."""
+        if not (np.isfinite(losses).all() and losses.min() >= 0 < losses.max()):
+            return
+        # Near the mean this changes as the log does. A small batch's loss may be near 0.
+        logs = 1.3 * np.log(losses / losses.mean() + 0.3)
+        time = np.linspace(-1, 1, len(logs))
+        terms = np.stack([time < 0, time**0, time, time**2], axis=1)
+        inverse = np.linalg.pinv(terms)
+        fall, residuals = inverse[0] @ logs, logs - terms @ inverse @ logs
+        error = math.sqrt(inverse[0] @ inverse[0] * (residuals @ residuals) / (len(logs) - 4))
+        # In a fixed order, a fall would only show which batches are hard.
+        noise, earlier = np.diff(residuals), np.array(self.noise)
+        limit = _SAME_ORDER * np.linalg.norm(noise) * np.linalg.norm(earlier)
+        same_order = len(earlier) == len(noise) and noise @ earlier > limit
+        self.noise = noise.tolist()
+        self.gap = 0.0 if same_order else _GAP_MEMORY * self.gap + float(fall)
+        self.error = math.hypot(_GAP_MEMORY * self.error, error)
+        if self.is_clear and not self.held_out:  # by now the loss holds about half of the gap
+            self.held_out = float(losses.mean()) * math.exp(min(self.gap, 1.5) / 2)
+
+    def excess(self, loss: float, first_loss: float) -> float:
+        """The factor by which the training loss lies under the held-out one, as the falls bear out.
+
+        Data with little noise may be fitted closely, so there the held-out loss counts for less.
+        """
+        floor = 0.9 * self.held_out * min(1.0, self.held_out / (_NOISY * first_loss))
+        return max(1.0, min(floor / loss, math.exp(self.gap), _MOST_EXCESS))
+
+
+def overconfidence(loss: float, first_loss: float, steps_per_epoch: float) -> float:
+    """In the place of `Memorising.excess`, for a classifier whose passes are too short for it."""
+    floor = _SURE * first_loss if steps_per_epoch < _SHORT_PASS else 0.0
+    return max(1.0, min(floor / loss, _MOST_EXCESS))
