@@ -13,7 +13,6 @@ from lrpilot.optim.shards import local_part, shards_of, whole
 
 _LOOKED_AT, _ROUNDS, _MOST_ROWS = 12, 12, 2048
 _USUAL_SIZE = 0.1
-_LEAST_SCALE = 0.1
 _ROUNDING = 0.1  # of a sum of bfloat16 numbers, with room to spare
 
 
@@ -50,17 +49,6 @@ def _has_structure(weight: Any) -> bool:
 def looks_trained(weights: Iterable[Tensor]) -> bool:
     """Training leaves strong directions in a matrix, and so do some initialisations by hand."""
     return any(map(_has_structure, _sample(weights)))
-
-
-def step_scale(weight: Tensor, typical: float) -> float:
-    """In a pretrained model, a step of the usual size would soon overwrite a small matrix.
-
-    A new layer that starts near zero has nothing to lose, and far to go.
-    """
-    share = _size(matrix := weight.detach()) / typical
-    if share < _LEAST_SCALE:
-        return _LEAST_SCALE if _has_structure(matrix) else 1.0
-    return min(share, 1.0)
 
 
 def feeds_softmax(weight: Any) -> bool:

@@ -46,7 +46,6 @@ class Run:
     nan_stage: int = 0  # the stage of `diagnose_nan`, or 0
     age: int = 0  # steps since the newest whitener was made
     classifies: bool = False  # whether the model ends in a softmax
-    step_scales: dict[int, float] = field(default_factory=dict)  # of pretrained matrices
 
 
 def is_matrix(group: dict[str, Any], weight: Tensor) -> bool:
@@ -109,13 +108,12 @@ def first_states(run: Run, fresh: list[Entry], model: nn.Module) -> dict[Tensor,
     has_layers = any(weight.dim() > 1 for weight in model.parameters())
     weights = [entry.weight for entry in fresh]
     if not run.steps:
-        run.pretrained, run.classifies, run.step_scales = False, False, {}
-        run.typical = origin.typical_size(weights)
+        run.pretrained, run.classifies, run.typical = False, False, origin.typical_size(weights)
     trained = origin.looks_trained(weights)
     run.pretrained |= trained
     outputs = (w for _, group, w in fresh if group.get("role") == "output" and w.dim() > 1)
     run.classifies |= any(map(origin.feeds_softmax, outputs))
-    for position, group, weight in fresh:
+    for _, group, weight in fresh:
         check(weight)
         keys = [
             "exp_avg",
@@ -127,9 +125,7 @@ def first_states(run: Run, fresh: list[Entry], model: nn.Module) -> dict[Tensor,
         state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
         of_layer = names.get(id(weight), "").rpartition(".")[2].startswith(("weight", "bias"))
         if is_matrix(group, weight):
-            if trained:
-                state["start"] = zeros_for(weight, torch.bfloat16).copy_(weight)
-                run.step_scales[position] = origin.step_scale(weight, run.typical)
+            state |= {"start": zeros_for(weight, torch.bfloat16).copy_(weight)} if trained else {}
         elif not has_layers or (weight.numel() <= _MOST_NUMBERS and not of_layer):
             size = weight.abs().clamp(min=_LEAST_SIZE * run.typical)
             state["first_size"] = torch.where(weight == 0, run.typical, size)

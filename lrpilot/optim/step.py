@@ -244,7 +244,7 @@ class WhitenedAdamW(Optimizer):
         gradients, directions = work.among(scratch.gradients), work.among(scratch.directions)
         torch._foreach_zero_(steps)  # fused AdamW takes them for weights, and so leaves its step
         _adam(work, directions, skipped.to(scratch.gradient.device))
-        rates = [float(group["lr"]) * run.step_scales.get(i, 1.0) for i, group, _ in work.entries]
+        rates = [float(entry.group["lr"]) for entry in work.entries]
         if scalars := [i for i, state in enumerate(work.states) if "stride" in state]:
             step_sizes = [work.states[i]["stride"] for i in scalars]
             torch._foreach_mul_([steps[i] for i in scalars], step_sizes)

@@ -33,14 +33,14 @@ class Side:
 
 
 class Weight:
-    def __init__(self, weight, group, sides, start, decays, step_size, typical, scale):
+    def __init__(self, weight, group, sides, start, decays, step_size, typical):
         """`sides` are the first ones. The decay pulls toward `start`. Scalars have a step size."""
         self.source, self.group, self.start, self.decays = weight, group, start, decays
         self.value, self.typical = weight.detach().double().clone(), typical
         self.left, self.right = (side and Side(side) for side in sides)
         self.exp_avg = self.exp_avg_sq = self.average = torch.zeros_like(self.value)
         self.first_size = self.step_size = step_size
-        self.scale, self.count = scale, 0  # the first is below 1 for a small pretrained matrix
+        self.count = 0
 
     def direction(self, gradient, sketching):
         if not (self.left or self.right):
@@ -61,7 +61,7 @@ class Weight:
         self.exp_avg = beta1 * self.exp_avg + (1 - beta1) * direction
         self.exp_avg_sq = beta2 * self.exp_avg_sq + (1 - beta2) * direction**2
         denominator = (self.exp_avg_sq / (1 - beta2**self.count)).sqrt() + self.group["eps"]
-        step = -self.group["lr"] * self.scale * self.exp_avg / (1 - beta1**self.count) / denominator
+        step = -self.group["lr"] * self.exp_avg / (1 - beta1**self.count) / denominator
         return step if self.step_size is None else step * self.step_size / self.typical
 
     def decay(self, step, times, boost):

@@ -40,8 +40,7 @@ def literal_twin(optimizer, model):
         state, sides = probe.state[twin], setup.whole_of(run.whiteners[i], twin)
         start, size = state.get("start", torch.zeros(())).double(), state.get("stride")
         size = None if size is None else size.double()
-        decays, scale = i in run.decayed, run.step_scales.get(i, 1.0)
-        weights.append(Weight(weight, group, sides, start, decays, size, run.typical, scale))
+        weights.append(Weight(weight, group, sides, start, i in run.decayed, size, run.typical))
     assert sum(bool(w.left) + bool(w.right) for w in weights) > 10
     return LiteralStep(weights)
 
@@ -97,7 +96,6 @@ def test_it_equals_the_literal_step(trained, small, layout, steps, settings, mon
     model = assorted(trained).double().to(memory_format=layout)
     optimizer, weights = both_ways(model, steps, settings, same_signals)
     assert (optimizer._run.pretrained, len(optimizer._layout.chunks) > 2) == (trained, not small)
-    assert any(weight.scale < 1 for weight in weights) == trained
     for weight in weights:
         torch.testing.assert_close(weight.source.detach(), weight.value, rtol=0, atol=1e-6)
 

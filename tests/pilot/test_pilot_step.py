@@ -178,19 +178,3 @@ def test_a_spike_is_cut_and_a_nan_is_not_remembered():
     assert clipped(2.0) == pytest.approx([1, 1.1])
     assert clipped(400.0) == pytest.approx([0.01, 1.3])
     assert clipped(torch.nan) == clipped(torch.inf) == [0, 1]
-
-
-@pytest.mark.parametrize(
-    ("size", "structure", "share"),
-    [(3, 1, 1), (0.3, 0, 0.3), (0.01, 1, 0.1), (0.01, 0, 1), (0, 0, 1)],
-)
-def test_a_small_matrix_of_a_pretrained_model_takes_small_steps(size, structure, share):
-    torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(5)))
-    for i, layer in enumerate(model):
-        values = torch.randn(32, 32) + (structure if i == 2 else 1)
-        layer.weight.data = 0.1 * values / values.square().mean().sqrt() * (size if i == 2 else 1)
-        layer.weight.grad = torch.randn(32, 32)
-    first, optimizer = model[2].weight.detach().clone(), unsteered(model)
-    optimizer.step()  # Adam's first step moves every weight by the rate
-    assert (model[2].weight - first).abs().mean().item() == pytest.approx(1e-3 * share, rel=0.01)
