@@ -124,7 +124,9 @@ class Pilot(Steering, WhitenedAdamW):
         if deciding:
             reading = self._sampled.reading([before, probe.weights(self.state), gradient])
             reading.has_gradient = has_gradient
-            self.tell_traits(controller)
+            known = controller.schedule.traits
+            if (traits := self.updated_traits(known)) != known:
+                controller.set_traits(traits)
             self._decide(reading)
         self.recover(blew_up, controller.not_finite_in_a_row, controller.may_go_back)
         if self._best:

@@ -286,7 +286,7 @@ def _finish_window(
         controller.update(list(map(signals_from, losses, rest)), unseen)
     episode.observe_validations(dict(zip(told, arrays["validations"][row].tolist(), strict=True)))
     if (pilot := trainees.pilot) is not None:
-        pilot.tell_traits(controller)
+        controller.set_traits(pilot.updated_traits(controller.schedule.traits))
     reading, objective = trainees.plan.reading(sample), None
     if episode.validates:
         reading, objective = _validated(reading, arrays, row)

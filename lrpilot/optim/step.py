@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lrpilot.control.controller import Controller
 from lrpilot.control.controls import VECTOR_ROLES
 from lrpilot.control.guards import STEP_MEMORY
-from lrpilot.control.schedule import Controls
+from lrpilot.control.schedule import Controls, OptimizerTraits
 from lrpilot.errors import UserError
 from lrpilot.optim import budget, chunks, recovery, setup, whitening
 from lrpilot.optim.setup import Entry, Run
@@ -113,11 +112,9 @@ class WhitenedAdamW(Optimizer):
             if controls.weight_decay is not None and steered:
                 group["weight_decay"] = controls.weight_decay
 
-    def tell_traits(self, controller: Controller) -> None:
-        """Those that only the gradients show. A thaw may change them."""
-        run, known = self._run, controller.schedule.traits
-        if (now := known._replace(pretrained=run.pretrained, classifies=run.classifies)) != known:
-            controller.set_traits(now)
+    def updated_traits(self, known: OptimizerTraits) -> OptimizerTraits:
+        """With those that only the gradients show. A thaw may change them."""
+        return known._replace(pretrained=self._run.pretrained, classifies=self._run.classifies)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
