@@ -117,7 +117,7 @@ def _to_the_middle(optimizer):
     schedule = controller.schedule
     run.steps = run.age = controller.step = schedule.begin = _TAKEN
     schedule.end, schedule.decision = _TAKEN + STEPS // 2, schedule.decisions // 2
-    schedule.decay_share = controller.memorised = 1.0
+    schedule.decay_share = controller.memorising.share = 1.0
     controller.set_traits(schedule.traits)
     optimizer._write_controls()
 

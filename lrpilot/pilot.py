@@ -18,7 +18,7 @@ from lrpilot.steering import Steering
 from lrpilot.watch import history, misuse
 from lrpilot.watch.describe import describe
 from lrpilot.watch.ending import BestWeights
-from lrpilot.watch.probe import SampledWeights, any_gradient, find_constraints
+from lrpilot.watch.probe import SampledWeights, any_gradient, distances_from_start, find_constraints
 from lrpilot.watch.roles import embedding_tables, idle_networks, matched, roles_by_name
 from lrpilot.watch.signals import ClippingMeter
 
@@ -123,7 +123,7 @@ class Pilot(Steering, WhitenedAdamW):
 
         if deciding:
             reading = self._sampled.reading([before, probe.weights(self.state), gradient])
-            reading.has_gradient = has_gradient
+            reading.has_gradient, reading.distances = has_gradient, distances_from_start(self)
             known = controller.schedule.traits
             if (traits := self.updated_traits(known)) != known:
                 controller.set_traits(traits)

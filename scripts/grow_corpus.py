@@ -17,13 +17,20 @@ from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
 from lrpilot.run.jobs import Store
 from lrpilot.run.machine import cores
-from lrpilot.tasks.family.draw import PRETRAINED_EVERY, UNUSUAL_EVERY, draw_task, is_toy, with_pilot
+from lrpilot.tasks.family.draw import (
+    PRETRAINED_EVERY,
+    SCARCE_EVERY,
+    UNUSUAL_EVERY,
+    draw_task,
+    is_toy,
+    with_pilot,
+)
 from scripts.corpus import files
 from scripts.corpus.sweep import runs_of
 
 # Seeds below these are kept for reports on the family.
 FIRST_SEEDS = {"pilot": 100_000, "scheduler": 200_000}
-_FINE_TUNINGS_FROM, _TOYS_FROM, _UNUSUAL_FROM = 25_000, 50_000, 75_000
+_FINE_TUNINGS_FROM, _TOYS_FROM, _UNUSUAL_FROM, _SCARCE_FROM = 25_000, 50_000, 75_000, 90_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +41,7 @@ class Growth:
     tasks: int = option(300, "that the file should hold; one takes about 20 s of a core", COUNT)
     toys: int = option(80, "further ones of toy networks, which often start on a plateau", WHOLE)
     unusual: int = option(0, "further ones that need a very low or very high rate", WHOLE)
+    scarce: int = option(0, "further ones of many passes over little data", WHOLE)
     fine_tunings: int = option(0, "further ones of real networks; they need --download", WHOLE)
     folder: str = option(str(files.FOLDER), "of the files (default: scripts/corpus)")
     workers: int = option(cores(), "processes", COUNT)
@@ -50,6 +58,11 @@ def _record(seed: int, pilot: bool, download: bool) -> dict[str, Any]:
     return files.packed(files.Task(seed, task.title, runs_of(task, seed, actor)))
 
 
+def _multiples(every: int, least: int, count: int) -> range:
+    first = least + -least % every
+    return range(first, first + count * every, every)
+
+
 def main() -> None:
     given, problems = FlagParser(__doc__, Growth).read()
     own = take(Growth, given)
@@ -57,13 +70,13 @@ def main() -> None:
     refuse(problems + bad_values(own))
     first, path = FIRST_SEEDS[own.of], Path(own.folder, f"{own.of}.jsonl")
     toys = (seed for seed in itertools.count(first + _TOYS_FROM) if is_toy(seed))
-    real = itertools.count(first + _FINE_TUNINGS_FROM, PRETRAINED_EVERY)
-    seeds = [*itertools.islice(toys, own.toys), *range(first, first + own.tasks)]
-    seeds += itertools.islice(real, own.fine_tunings)
-    unusual = (s for s in itertools.count(first + _UNUSUAL_FROM) if s % UNUSUAL_EVERY == 0)
-    seeds += itertools.islice(unusual, own.unusual)
+    small = [*itertools.islice(toys, own.toys)]
+    small += _multiples(UNUSUAL_EVERY, first + _UNUSUAL_FROM, own.unusual)
+    small += _multiples(SCARCE_EVERY, first + _SCARCE_FROM, own.scarce)
+    real = _multiples(PRETRAINED_EVERY, first + _FINE_TUNINGS_FROM, own.fine_tunings)
     jobs: Any = {
-        str(s): functools.partial(_record, s, own.of == "pilot", own.download) for s in seeds
+        str(s): functools.partial(_record, s, own.of == "pilot", own.download and s not in small)
+        for s in (*range(first, first + own.tasks), *real, *small)
     }
     (store := Store(path)).fill(jobs, own.workers, "tasks")
     print(f"{path} holds {len(store.results)} tasks.")

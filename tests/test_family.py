@@ -93,3 +93,14 @@ def test_adapters_start_as_the_network_and_freeze_all_but_its_head():
     assert learning == ["0.lora_a.weight", "0.lora_b.weight", "2.weight", "2.bias"]
     dropping = changes.with_dropout(functools.partial(changes.head_only, build), 0.5)
     assert not torch.equal(dropping(x), dropping.eval()(x))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_other_units_change_the_weights_and_not_the_function(seed):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(9, 5), nn.Linear(5, 6), nn.ReLU(), nn.Linear(6, 2))
+
+    x, plain, changed = torch.arange(9), build(), changes.in_other_units(build, seed)
+    torch.testing.assert_close(changed(x), plain(x))
+    assert not any(torch.equal(changed[i].weight, plain[i].weight) for i in (0, 1, 3))

@@ -51,6 +51,11 @@ def test_a_loss_that_falls_smoothly_is_hardly_ever_taken_for_memorising():
     assert sum(bool(read(falling(0, seed)).held_out) for seed in range(100)) <= 10
 
 
+def test_the_controller_is_shown_the_falls():
+    shown = [read(falling(fall)).features()["pass_fall"] for fall in (0, 0.15, 0.5)]
+    assert abs(shown[0]) < 0.5 < shown[1] < shown[2]
+
+
 def test_hard_batches_in_a_fixed_order_are_no_memorising():
     memorising = read(falling(0) * np.tile(np.exp(np.arange(A_PASS) % 5 / 3), 10))
     assert memorising.excess(0.1, 2) == 1

@@ -29,7 +29,6 @@ if TYPE_CHECKING:  # it imports torch, which `--help` should not wait for
 
 BACK_OFF = 4.0  # a blow-up divides the level by this
 _CARRIED = 8  # steps of a window that also count in the next, since the first ones are so short
-_AROUND_A_PASS = 32  # the most steps, on each side of its end, whose losses are compared
 _MOST_BRAKE = 2.0  # memorising divides PilotLR's level by at most this, at one decision
 _LEAST_SHARE = 0.25  # see `Controller._phase`
 
@@ -57,11 +56,8 @@ class Controller:
         self.step = 0  # how many the optimizer has taken
         self.losses: list[float] = []  # of the current window
         self.measures: list[list[float]] = []  # likewise: see `step_features`
-        self.latest_losses: list[float] = []
-        self.pass_fall = 0.0  # see `_track_memorising`
         self.history: list[dict[str, Any]] = []
         self.first_plan: list[Any] = [schedule.total_steps, schedule.open_ended, schedule.max_lr]
-        self.memorised = 0.0  # see `_overfitting`
         self.phase_start = 0  # where the loss last rose clearly, as by pruning or a new loss
         self.not_finite = 0  # losses in the whole run
         self.not_finite_in_a_row = 0
@@ -120,22 +116,12 @@ class Controller:
             schedule.back_off(BACK_OFF)
             self._record("back-off", guards=["blow-up"])
             return True
-        if self.band:
-            self._track_memorising(self.band, steps, losses)
-            self._keep_in_band(self.band)
+        if band := self.band:
+            if schedule.steps_per_epoch and band.loss_scale:
+                drop = self.controls().rate * band.drop / band.loss_scale
+                self.memorising.share += steps * drop / schedule.steps_per_epoch
+            self._keep_in_band(band)
         return False
-
-    def _track_memorising(self, band: Band, steps: int, losses: list[float]) -> None:
-        """What has been memorised also shows as a fall of the loss when the data starts again."""
-        if not ((per_epoch := self.schedule.steps_per_epoch) and band.loss_scale):
-            return
-        self.memorised += steps * self.controls().rate * band.drop / band.loss_scale / per_epoch
-        side = int(min(_AROUND_A_PASS, per_epoch / 2))
-        latest = self.latest_losses = [*self.latest_losses, *losses][-2 * side - 1 :]
-        if side and len(latest) > 2 * side and (self.step - side) % per_epoch < steps:
-            fall = (sum(latest[1:-side]) - sum(latest[-side:])) / side / band.loss_scale
-            share = max(0.2, per_epoch / self.step)
-            self.pass_fall += share * (fall - self.pass_fall) if math.isfinite(fall) else 0.0
 
     def _keep_in_band(self, band: Band) -> None:
         """Lower the level at once if the latest steps show that the next would be too long."""
@@ -189,6 +175,8 @@ class Controller:
         schedule.end, self._controls = max(schedule.end, self.step), None  # it may come late
         if self.band and reading.sample is not None:
             self.band.read(reading, self.observer.motion.start)
+            if schedule.steps_per_epoch:
+                self.memorising.update(self.losses, self.step, schedule.steps_per_epoch)
             reading.of_steps = self._step_features(self.band)
             reading.clipping = self.band.clipping
             reading.least_loss_scale = 0.0 if self.band.loss_floor_is_zero else self.band.loss_scale
@@ -201,11 +189,9 @@ class Controller:
             band.highest_level(self.schedule.traits, self.momentum),
         )
         repeats = self.schedule.planned_steps > (self.schedule.steps_per_epoch or math.inf)
-        return step_features(measures, level, band.loss_scale) | {
-            "headroom": min(math.log(highest / level), 6) / 2 - 1,
-            "memorised": repeats * math.log1p(10 * self.memorised) / 2,
-            "pass_fall": math.asinh(self.pass_fall / 0.1),
-        }
+        found = step_features(measures, level, band.loss_scale)
+        found |= self.memorising.features() if repeats else {}
+        return found | {"headroom": min(math.log(highest / level), 6) / 2 - 1}
 
     def act(self, action: Any, agree: Agree = alone, noise: float = 0.0) -> None:
         """Take a decision, within the bounds that the guards set."""
@@ -240,11 +226,9 @@ class Controller:
         # In a long run the level has been found after as many decisions as in a short one.
         stage = max(schedule.progress, schedule.share_at(schedule.decision))
         if self.validation.update(self.losses, schedule.level, stage > WARMUP_SHARE):
-            self.memorised, self.phase_start = 0.0, self.step
+            self.memorising.share, self.phase_start = 0.0, self.step
             if band.loss > self.memorising.held_out:  # a smaller rise may be the decay's work
                 self.memorising = Memorising()
-        if schedule.steps_per_epoch:
-            self.memorising.update(self.losses, self.step, schedule.steps_per_epoch)
 
     def _without_climb(self, action: list[float]) -> list[float]:
         schedule, (first, *rest) = self.schedule, action
@@ -305,9 +289,7 @@ class Controller:
     def _overfitting(self) -> float:
         """From 0 to 1: how strong the evidence of it is.
 
-        A step lowers the loss of its own batch by its drop, more than that of any other. Summed
-        over the steps, that is the share of the training loss that the run has `memorised`. A run
-        from scratch on one batch may well be meant to fit it exactly, unless it classifies.
+        A run from scratch on one batch may well be meant to fit it exactly, unless it classifies.
         """
         steps, traits = self.schedule.steps_per_epoch, self.schedule.traits
         if self.validation.brakes or self._excess_fit() > 1:
@@ -315,7 +297,7 @@ class Controller:
         if not steps or self.step < steps:
             return 0.0
         generalises = traits.pretrained or traits.adapts or traits.classifies
-        return min(1.0, self.memorised) * (1.0 if generalises else 1 - 1 / max(1, steps))
+        return min(1.0, self.memorising.share) * (1.0 if generalises else 1 - 1 / max(1, steps))
 
     def _excess_fit(self) -> float:
         """By how much the training loss is too low for what new data would give; at least 1.

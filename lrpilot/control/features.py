@@ -34,6 +34,7 @@ class Reading:
     clipping: float = 1.0  # the loss's own gradient over the sample's
     least_loss_scale: float = 0.0  # where the loss's own size says nothing: see `Band.loss_scale`
     of_steps: Features = field(default_factory=dict)  # see `step_features`
+    distances: Any = None  # of whole matrices, where Pilot keeps their start: see `_distance`
     # For a direct controller:
     val_loss: Any = None
     predictions: Any = None  # [examples, classes]
@@ -101,6 +102,11 @@ def _rms(values: np.ndarray, axis: int | None = None) -> np.ndarray:
     return np.sqrt(np.square(values).mean(axis=axis))
 
 
+def _distance(distances: np.ndarray, sizes: np.ndarray) -> float:
+    """From each matrix's distance from its start, and its size."""
+    return np.log(distances / (sizes + 0.03 * sizes.mean() + TINY) + 1e-4).mean()
+
+
 @dataclass
 class MotionFeatures:
     """Arrays are [layers, coordinates]. Only coordinates that have had a gradient count."""
@@ -157,6 +163,7 @@ class MotionFeatures:
         if self.log_first_gradient is None or self.log_gradient is None:
             self.log_first_gradient = self.log_gradient = log_gradient
         gradient_change, self.log_gradient = log_gradient - self.log_gradient, log_gradient
+        distances = norm[:, [total, w]] if reading.distances is None else reading.distances
         return {
             "step_over_weight": relative_step.mean(),
             "step_over_weight_pooled": log_ratio(norm[:, u].sum() / shape, size.sum()),
@@ -170,7 +177,7 @@ class MotionFeatures:
             "turn_cosine": mean_cosine[m, earlier],
             "outward_cosine": mean_cosine[m, total],
             "straightness": log_ratio(norm[:, m], norm[:, u] * math.sqrt(steps), 3.0).mean(),
-            "distance_from_start": np.log(norm[:, total] / (size + TINY) + 1e-4).mean(),
+            "distance_from_start": _distance(*distances.T),
             "weight_growth": math.asinh(log_ratio(norm[:, w].sum(), norm[:, start].sum()) / 0.1),
             "gradient_over_first": math.asinh(log_gradient - self.log_first_gradient),
             "gradient_change": math.asinh(gradient_change / 0.3),

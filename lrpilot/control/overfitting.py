@@ -119,6 +119,9 @@ class Memorising:
     such falls add up, the training loss is still a held-out loss.
     """
 
+    # A step lowers the loss of its own batch by its drop, more than that of any other. Summed over
+    # the passes, that predicts the share of the training loss that has been memorised.
+    share: float = 0.0
     recent: list[float] = field(default_factory=list)  # training losses
     noise: list[float] = field(default_factory=list)  # of those around the last end of a pass
     gap: float = 0.0  # the sum of the recent falls, in the log of the loss
@@ -128,6 +131,12 @@ class Memorising:
     @property
     def is_clear(self) -> bool:
         return self.gap > _CLEAR_GAP + _DOUBT * self.error
+
+    def features(self) -> dict[str, float]:
+        return {
+            "memorised": math.log1p(10 * self.share) / 2,
+            "pass_fall": math.asinh(self.gap / (_CLEAR_GAP + _DOUBT * self.error)),
+        }
 
     def update(self, window: Sequence[float], step: int, steps_per_epoch: float) -> None:
         """Before each decision, with the training losses since the last. They end at `step`."""

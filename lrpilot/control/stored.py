@@ -21,8 +21,8 @@ from lrpilot.errors import UserError
 LAYOUT = {
     "run": (
         "",
-        """last_epoch=step losses history first_plan memorised job_start=phase_start
-        not_finite not_finite_in_a_row measures latest_losses pass_fall""",
+        """last_epoch=step losses history first_plan memorised=memorising.share
+        job_start=phase_start not_finite not_finite_in_a_row measures""",
     ),
     "schedule": (
         "schedule",
@@ -65,7 +65,7 @@ def _part(controller: Controller, path: str) -> Any:
 
 
 def _section(part: Any, keys: str) -> dict[str, Any]:
-    values = {key: getattr(part, name) for key, name in _names(keys).items()}
+    values = {key: attrgetter(name)(part) for key, name in _names(keys).items()}
     return {
         key: torch.tensor(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
         for key, value in values.items()
@@ -91,7 +91,8 @@ def controller_from(state: dict[str, Any], **known: Any) -> Controller:
             if key in stored:
                 value = stored[key]
                 value = value.cpu().numpy() if torch.is_tensor(value) else copy.deepcopy(value)
-                setattr(_part(controller, path), name, value)
+                owner, _, attribute = f"{path}.{name}".strip(".").rpartition(".")
+                setattr(_part(controller, owner), attribute, value)
     for entry in controller.history:
         if isinstance(entry["action"], list):  # in the order of the table that it was saved under
             named = dict(zip(state["actions"], entry["action"], strict=True))

@@ -32,6 +32,7 @@ from lrpilot.trainees.plain import PlainTrainee
 from lrpilot.trainees.single import Trainee
 from lrpilot.trainees.stack import Stack
 from lrpilot.watch.describe import describe, with_first_weights
+from lrpilot.watch.probe import distances_from_start
 
 Rows = dict[int, int]  # from a slot to its row among its trainees
 
@@ -285,9 +286,10 @@ def _finish_window(
         losses, rest = (arrays[key][row, :unseen].tolist() for key in ("losses", "measures"))
         controller.update(list(map(signals_from, losses, rest)), unseen)
     episode.observe_validations(dict(zip(told, arrays["validations"][row].tolist(), strict=True)))
+    reading, objective = trainees.plan.reading(sample), None
     if (pilot := trainees.pilot) is not None:
         controller.set_traits(pilot.updated_traits(controller.schedule.traits))
-    reading, objective = trainees.plan.reading(sample), None
+        reading.distances = distances_from_start(pilot)
     if episode.validates:
         reading, objective = _validated(reading, arrays, row)
     reading.has_gradient = bool(sample[2].any()) or trainees.has_gradient(row)

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from lrpilot.control.controls import VECTOR_ROLES
 from lrpilot.errors import UserError
 from lrpilot.optim import budget, origin
-from lrpilot.optim.shards import local_part, shards_of
+from lrpilot.optim.shards import local_part, shards_of, whole
 from lrpilot.optim.whitening import LEAST_LENGTH, Side
 
 SPIKE = 4.0  # a gradient is clipped to this many times its usual norm
@@ -46,6 +46,7 @@ class Run:
     nan_stage: int = 0  # the stage of `diagnose_nan`, or 0
     age: int = 0  # steps since the newest whitener was made
     classifies: bool = False  # whether the model ends in a softmax
+    rounding: dict[int, float] = field(default_factory=dict)  # the norm of what a "start" has lost
 
 
 def is_matrix(group: dict[str, Any], weight: Tensor) -> bool:
@@ -113,7 +114,7 @@ def first_states(run: Run, fresh: list[Entry], model: nn.Module) -> dict[Tensor,
     run.pretrained |= trained
     outputs = (w for _, group, w in fresh if group.get("role") == "output" and w.dim() > 1)
     run.classifies |= any(map(origin.feeds_softmax, outputs))
-    for _, group, weight in fresh:
+    for position, group, weight in fresh:
         check(weight)
         keys = [
             "exp_avg",
@@ -125,7 +126,9 @@ def first_states(run: Run, fresh: list[Entry], model: nn.Module) -> dict[Tensor,
         state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
         of_layer = names.get(id(weight), "").rpartition(".")[2].startswith(("weight", "bias"))
         if is_matrix(group, weight):
-            state |= {"start": zeros_for(weight, torch.bfloat16).copy_(weight)} if trained else {}
+            if trained:
+                state["start"] = zeros_for(weight, torch.bfloat16).copy_(weight)
+                run.rounding[position] = float(whole((weight - state["start"]).norm()))
         elif not has_layers or (weight.numel() <= _MOST_NUMBERS and not of_layer):
             size = weight.abs().clamp(min=_LEAST_SIZE * run.typical)
             state["first_size"] = torch.where(weight == 0, run.typical, size)

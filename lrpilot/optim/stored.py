@@ -24,7 +24,7 @@ from lrpilot.optim.whitening import LEAST_LENGTH
 FORMAT = 3
 # The stored keys of `Run`, in the order of its fields.
 _RUN = """trained typical steps most_norm uses whiteners decayed constrained statistics on_trial age
-    classifies"""
+    classifies rounding"""
 _OF_A_GROUP = ("fixed", "scale")  # which the groups of format 1 lack
 
 Stored = dict[str, Any]

@@ -1,4 +1,4 @@
-"""A fixed, small sample of a model's weights, whatever its size."""
+"""What a decision reads of the weights. Most of it is a small sample, whatever the model's size."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from lrpilot.control.controls import ROLES, VECTOR_ROLES
 from lrpilot.control.features import Reading
-from lrpilot.optim.shards import shards_of
+from lrpilot.optim.shards import local_part, shards_of
 from lrpilot.optim.step import WhitenedAdamW
 
 LAYERS = 16
@@ -262,6 +262,29 @@ def find_constraints(optimizer: WhitenedAdamW) -> None:
     counts = torch.stack([stuck, pushed | (sizes > 0)]).sum(2).mT
     found = zip(held, join_shards(counts, [e.weight for e in held]).tolist(), strict=True)
     optimizer._run.constrained = [e.position for e, (n, seen) in found if n > 2 + 0.01 * seen]
+
+
+@torch.no_grad()
+def distances_from_start(optimizer: WhitenedAdamW) -> np.ndarray | None:
+    """[matrices, 2]: the root mean squares of all their moves since the start, and of their values.
+
+    Only pretrained matrices have their start kept. This waits for the device.
+    """
+    found = []
+    for chunk in optimizer._layout.chunks if optimizer._layout else ():
+        if kept := [e for e in chunk.entries if "start" in optimizer.state[e.weight]]:
+            states = [optimizer.state[entry.weight] for entry in kept]
+            weights = [local_part(entry.weight) for entry in kept]
+            moves = torch._foreach_sub(weights, [local_part(state["start"]) for state in states])
+            if "remainder" in states[0]:
+                torch._foreach_add_(moves, [local_part(state["remainder"]) for state in states])
+            squares = torch.stack(torch._foreach_norm([*moves, *weights])).float().square()
+            squares = chunk.shards.total(squares) if chunk.shards else squares
+            for entry, move, size in zip(kept, *squares.view(2, -1).tolist(), strict=True):
+                # The start's rounding error is at right angles to the move, so its square adds.
+                move -= optimizer._run.rounding.get(entry.position, 0.0) ** 2
+                found.append(np.sqrt(np.array([max(move, 0.0), size]) / entry.weight.numel()))
+    return np.array(found) if found else None
 
 
 def any_gradient(groups: Groups) -> bool:

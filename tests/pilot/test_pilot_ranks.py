@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.nn.parallel import DistributedDataParallel
 
 from lrpilot.errors import UserError
+from lrpilot.watch.probe import distances_from_start
 
 
 class Uneven(Run):
@@ -117,6 +118,10 @@ def gloo_rank(rank, folder):
     seen = resumes(folder) | {"fsdp": gathered(Half(sharded(precise())).run())}
     seen["ddp"] = gathered(Half(DistributedDataParallel(precise())).run())
     seen["tuning"] = gathered(Half(DistributedDataParallel(fitted())).run())
+    seen["distances"] = [
+        torch.tensor(distances_from_start(run.run(3).optimizer)).sort(0).values
+        for run in (Half(sharded(pretrained())), Run(pretrained(), process_group=False))
+    ]
     torch.manual_seed(rank)
     wide = nn.Sequential(nn.Linear(8, 200), nn.Tanh(), nn.Linear(200, 200), nn.Linear(200, 1))
     uneven = Uneven(wide, 10, steps_per_epoch=2)
@@ -199,3 +204,8 @@ def test_if_only_rank_0_validates_all_get_its_best_weights_and_buffers(ranks, na
 
 def test_a_model_for_each_rank_is_steered_alone_though_they_start_alike(ranks):
     assert_same(*ranks[1]["apart"])
+
+
+def test_the_distance_from_the_start_is_that_of_all_the_shards(ranks):
+    for seen in ranks:
+        torch.testing.assert_close(*seen["distances"], rtol=0.01, atol=0)

@@ -1,11 +1,14 @@
 """What people do to a network before they train it. Each takes a builder, and returns a model."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lrpilot.tasks.family.networks import ACTIVATIONS
+from lrpilot.tasks.family.problems import log_uniform
 
 Build = Callable[[], nn.Module]
 
@@ -62,6 +65,26 @@ def with_adapters(
         if isinstance(layer, nn.Linear) and layer is not head and any(w in name for w in words)
     }
     return _replace(model, lambda x: Adapted(x, rank, scale) if x in chosen else x)  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def in_other_units(build: Build, seed: int) -> nn.Module:
+    """The same function from larger or smaller weights. Layers of one name share a factor.
+
+    Where a model leaves the usual scalings out of its layers, its weights make up for them.
+    """
+    model, rng = build(), np.random.default_rng([seed, 5])
+    common = log_uniform(rng, 0.5, 10)
+    factors: dict[str, float] = defaultdict(lambda: common * rng.lognormal(0, 0.7))
+    for name, layer in list(model.named_modules()):
+        factor = factors[name.rpartition(".")[2]]
+        if isinstance(layer, nn.Embedding):
+            layer.weight.mul_(factor := factor * log_uniform(rng, 1, 100))
+            layer.register_forward_hook(lambda _, x, y, factor=factor: y / factor)
+        elif isinstance(layer, nn.Linear | nn.Conv2d) and name != "head":
+            layer.weight.mul_(factor)
+            layer.register_forward_pre_hook(lambda _, x, factor=factor: x[0] / factor)
+    return model
 
 
 @torch.no_grad()

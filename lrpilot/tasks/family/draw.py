@@ -29,7 +29,7 @@ from lrpilot.tasks.family.problems import log_uniform, pick
 from lrpilot.tasks.family.recipe import OPTIMIZERS, Recipe
 from lrpilot.tasks.tensors import OptimizerSpec, TensorTask
 
-PRETRAINED_EVERY, UNCENTRED_EVERY = 5, 7  # seeds
+PRETRAINED_EVERY, OTHER_UNITS_EVERY, UNCENTRED_EVERY = 5, 15, 7  # seeds
 TINY_BATCH_EVERY, SCARCE_EVERY, LONG_EVERY = 6, 11, 23
 UNUSUAL_EVERY, HOVERING_EVERY, TOY_EVERY = 9, 17, 43
 _LONGEST_WITH_PILOT = 600  # steps, of all but the long runs. Here one costs three of Adam
@@ -155,13 +155,16 @@ def _trimmings(rng: np.random.Generator, task: TensorTask) -> dict[str, Any]:
     return drawn
 
 
-def _real(rng: np.random.Generator, device: torch.device) -> TensorTask:
+def _real(rng: np.random.Generator, seed: int, device: torch.device) -> TensorTask:
     design = pretrained.draw_pretrained(rng)
     task, build, level = _from_design(rng, design, device), design.build, design.usual_level
     if design.adaptable and rng.random() < 0.35:
         rank, names = pick(rng, 4, 8, 16), design.adaptable
         build = functools.partial(changes.with_adapters, build, rank, 2.0, names, design.new_head)
         task, level = dataclasses.replace(task, name=f"adapters on {task.name}"), 3e-3
+    elif seed % OTHER_UNITS_EVERY == 0:
+        build = functools.partial(changes.in_other_units, build, seed)
+        task = dataclasses.replace(task, name=f"{task.name}, in other units")
     steps = round(log_uniform(rng, SHORTEST, 70 if design.costly else 240))
     task = fewer_examples(task, math.ceil(steps * task.batch_size / log_uniform(rng, 0.5, 5)))
     held_out = 256 if design.new_head else 64  # a text has a loss for each word
@@ -210,7 +213,7 @@ def draw_task(seed: int, device: torch.device = _CPU, download: bool = False) ->
     habits = {"roles": bool(rng.random() < 0.5), "validations": VALIDATIONS * (rng.random() < 0.25)}
     habits["tells_passes"] = bool(np.random.default_rng([seed, 4]).random() < 0.7)
     if download and seed % PRETRAINED_EVERY == 0:
-        return dataclasses.replace(_real(rng, device), **habits)  # type: ignore[arg-type]
+        return dataclasses.replace(_real(rng, seed, device), **habits)  # type: ignore[arg-type]
     if seed % LONG_EVERY == 0:
         return dataclasses.replace(_long(rng, device), **habits)  # type: ignore[arg-type]
     task = _kind(seed, rng.random())(rng, device)
