@@ -17,20 +17,13 @@ from lrpilot.fields import COUNT, WHOLE, bad_values, option, take
 from lrpilot.flags import FlagParser
 from lrpilot.run.jobs import Store
 from lrpilot.run.machine import cores
-from lrpilot.tasks.family.draw import (
-    PRETRAINED_EVERY,
-    SCARCE_EVERY,
-    UNUSUAL_EVERY,
-    draw_task,
-    is_toy,
-    with_pilot,
-)
+from lrpilot.tasks.family.draw import PRETRAINED_EVERY, UNUSUAL_EVERY, draw_task, is_toy, with_pilot
 from scripts.corpus import files
 from scripts.corpus.sweep import runs_of
 
 # Seeds below these are kept for reports on the family.
 FIRST_SEEDS = {"pilot": 100_000, "scheduler": 200_000}
-_FINE_TUNINGS_FROM, _TOYS_FROM, _UNUSUAL_FROM, _SCARCE_FROM = 25_000, 50_000, 75_000, 90_000
+_FINE_TUNINGS_FROM, _TOYS_FROM, _UNUSUAL_FROM = 25_000, 50_000, 75_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +34,6 @@ class Growth:
     tasks: int = option(300, "that the file should hold; one takes about 20 s of a core", COUNT)
     toys: int = option(80, "further ones of toy networks, which often start on a plateau", WHOLE)
     unusual: int = option(0, "further ones that need a very low or very high rate", WHOLE)
-    scarce: int = option(0, "further ones of many passes over little data", WHOLE)
     fine_tunings: int = option(0, "further ones of real networks; they need --download", WHOLE)
     folder: str = option(str(files.FOLDER), "of the files (default: scripts/corpus)")
     workers: int = option(cores(), "processes", COUNT)
@@ -72,7 +64,6 @@ def main() -> None:
     toys = (seed for seed in itertools.count(first + _TOYS_FROM) if is_toy(seed))
     small = [*itertools.islice(toys, own.toys)]
     small += _multiples(UNUSUAL_EVERY, first + _UNUSUAL_FROM, own.unusual)
-    small += _multiples(SCARCE_EVERY, first + _SCARCE_FROM, own.scarce)
     real = _multiples(PRETRAINED_EVERY, first + _FINE_TUNINGS_FROM, own.fine_tunings)
     jobs: Any = {
         str(s): functools.partial(_record, s, own.of == "pilot", own.download and s not in small)

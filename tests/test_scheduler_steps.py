@@ -62,9 +62,9 @@ def test_another_optimizers_level_is_cut_by_its_last_steps_between_decisions():
     run = Run(partial(Stumbling, wrong_rates={101: 300.0}), steps=200, back_off=False).run(110)
     assert not any(100 < entry["step"] < 107 for entry in run.entries())
     cut = next(entry for entry in run.entries("bound") if entry["step"] > 100)
-    assert (cut["step"], cut["guards"]) == (103, "long step")
-    assert run.rates[:103] == usual.rates[:103]
-    assert run.rates[103][0] < usual.rates[103][0] / 1.5
+    assert (cut["step"], cut["guards"]) == (102, "long step")
+    assert run.rates[:102] == usual.rates[:102]
+    assert run.rates[102][0] < usual.rates[102][0] / 1.5
     assert_replays(run)
 
 

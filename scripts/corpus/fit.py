@@ -38,7 +38,7 @@ _REAL_COUNT = 2.5  # real pretrained networks are dear to sweep, and common in u
 _LOYALTY = 0.05  # for a squared change in the log of a control that has no branches
 _BATCH = 48
 # Of the fits. Higher ones lower the cost on held-out tasks a little, but spoil tiny problems.
-RATES = {"pilot": 7e-4, "scheduler": 1e-3}
+RATES = {"pilot": 9e-4, "scheduler": 1.2e-3}
 _BRANCHED = [ACTIONS.index(name) for name in BRANCHES]
 _SPANS = torch.tensor([0, *(control.span for control in CONTROLS.values())])
 
