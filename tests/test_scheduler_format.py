@@ -78,10 +78,12 @@ def test_the_layout_covers_every_field():
     controller = Run().run(5).scheduler._controller
     paths = {path for path, _ in stored.LAYOUT.values()}
     apart = {"actor", "memory", "_controls", "schedule.traits"}  # `_controls` is a cache
+    fields, names = [], []
     for path, keys in stored.LAYOUT.values():
         part = attrgetter(path)(controller) if path else controller
-        fields = {name for name in vars(part) if f"{path}.{name}".strip(".") not in paths | apart}
-        assert fields == set(stored._names(keys).values()), path
+        fields += [f"{path}.{name}".strip(".") for name in vars(part)]
+        names += [f"{path}.{name}".strip(".") for name in stored._names(keys).values()]
+    assert set(fields) - paths - apart == set(names)
     assert set(stored._names(stored.TRAITS).values()) == set(OptimizerTraits._fields)
 
 
