@@ -34,7 +34,7 @@ class Reading:
     clipping: float = 1.0  # the loss's own gradient over the sample's
     least_loss_scale: float = 0.0  # where the loss's own size says nothing: see `Band.loss_scale`
     of_steps: Features = field(default_factory=dict)  # see `step_features`
-    distances: Any = None  # of whole matrices, where Pilot keeps their start: see `_distance`
+    distances: Any = None  # of whole matrices: see `distances_from_start`
     # For a direct controller:
     val_loss: Any = None
     predictions: Any = None  # [examples, classes]
@@ -102,9 +102,9 @@ def _rms(values: np.ndarray, axis: int | None = None) -> np.ndarray:
     return np.sqrt(np.square(values).mean(axis=axis))
 
 
-def _distance(distances: np.ndarray, sizes: np.ndarray) -> float:
-    """From each matrix's distance from its start, and its size."""
-    return np.log(distances / (sizes + 0.03 * sizes.mean() + TINY) + 1e-4).mean()
+def _floored(sizes: np.ndarray) -> np.ndarray:
+    """A layer that starts at zero is measured against the others."""
+    return sizes + 0.03 * sizes.mean()
 
 
 @dataclass
@@ -153,8 +153,7 @@ class MotionFeatures:
         def log_ratio(top: np.ndarray, bottom: np.ndarray, limit: float = 16.0) -> np.ndarray:
             return np.log((top + TINY) / (bottom + TINY)).clip(-limit, limit)
 
-        # A layer that starts at zero is measured against the others.
-        size = norm[:, w] + 0.03 * norm[:, w].mean()
+        size = _floored(norm[:, w])
         relative_step = log_ratio(norm[:, u] / shape, size)
         effect = weights_per_sample @ np.abs(stacked[:, g] * stacked[:, u]).sum(axis=1) / loss_scale
         slope = weights_per_sample @ dot[:, g, m] / loss_scale
@@ -163,7 +162,7 @@ class MotionFeatures:
         if self.log_first_gradient is None or self.log_gradient is None:
             self.log_first_gradient = self.log_gradient = log_gradient
         gradient_change, self.log_gradient = log_gradient - self.log_gradient, log_gradient
-        distances = norm[:, [total, w]] if reading.distances is None else reading.distances
+        moved, sizes = (norm[:, [total, w]] if reading.distances is None else reading.distances).T
         return {
             "step_over_weight": relative_step.mean(),
             "step_over_weight_pooled": log_ratio(norm[:, u].sum() / shape, size.sum()),
@@ -177,7 +176,7 @@ class MotionFeatures:
             "turn_cosine": mean_cosine[m, earlier],
             "outward_cosine": mean_cosine[m, total],
             "straightness": log_ratio(norm[:, m], norm[:, u] * math.sqrt(steps), 3.0).mean(),
-            "distance_from_start": _distance(*distances.T),
+            "distance_from_start": np.log(moved / (_floored(sizes) + TINY) + 1e-4).mean(),
             "weight_growth": math.asinh(log_ratio(norm[:, w].sum(), norm[:, start].sum()) / 0.1),
             "gradient_over_first": math.asinh(log_gradient - self.log_first_gradient),
             "gradient_change": math.asinh(gradient_change / 0.3),
@@ -203,7 +202,7 @@ class RoleFeatures:
         moving = (step > 0) & np.array([role is not None for role in roles])
         if not moving.any():
             return {}
-        relative = np.log((step / boosts + TINY) / (size + 0.03 * size.mean() + TINY))
+        relative = np.log((step / boosts + TINY) / (_floored(size) + TINY))
         relative = (relative - relative[moving].mean()) / 2
         slope = np.arcsinh((move * gradient).sum(axis=1) / (length * pull + TINY) / 0.1)
         members = np.array([[own == role for own in roles] for role in ROLES]) & moving
